@@ -1,0 +1,1 @@
+"""Who this process is, from the variables of the launcher that started it."""

@@ -1,0 +1,104 @@
+"""Choosing the innermost launcher, and reading this rank's identity from it."""
+
+import os
+from dataclasses import replace
+
+from ..errors import Problem
+from ..options import Options
+from . import slurm
+from .identity import Identity, number
+from .process import Context
+from .table import LAUNCHERS, Launcher
+
+
+def identify(context: Context, options: Options) -> Identity:
+    launcher = _named(context, options.launcher) if options.launcher else _innermost(context)
+    identity = _read(launcher, context) if launcher else Identity("none", context.host)
+    identity = _overrule(identity, options)
+    if identity.rank is None and options.world_size in (None, 1):
+        warning = "" if options.launcher or options.world_size else slurm.outside_step(context)
+        sources = {"rank": "no launcher", "size": "no launcher"}
+        identity = replace(identity, rank=0, sources=sources, warning=warning)
+    if "size" not in identity.sources:
+        source = identity.sources["rank"]
+        raise Problem(f"{source} gives a rank, but nothing gives the world size.", "pass --world-size N", 2)
+    if identity.rank is not None and identity.rank >= identity.size:
+        rank, size = identity.sources["rank"], identity.sources["size"]
+        cause = f"rank {identity.rank} ({rank}) lies outside a world of {identity.size} ({size})."
+        raise Problem(cause, "ranks run from 0 to the world size minus 1", 2)
+    return identity
+
+
+def _is_present(launcher: Launcher, context: Context) -> bool:
+    return all(context.env.get(name, "").strip() for name in launcher.marker.split())
+
+
+def _named(context: Context, name: str) -> Launcher | None:
+    launcher = next((row for row in LAUNCHERS if row.name == name), None)
+    if launcher and not _is_present(launcher, context):
+        cause = f"--launcher {name} needs {' and '.join(launcher.marker.split())} to be set."
+        raise Problem(cause, "start the wrapper with that launcher, or leave out --launcher", 2)
+    return launcher
+
+
+def _innermost(context: Context) -> Launcher | None:
+    present = [row for row in LAUNCHERS if _is_present(row, context)]
+    if not slurm.in_step(context):
+        # Batch scripts export RANK and WORLD_SIZE for the tasks that they mean to start.
+        unsound = ("slurm", "env") if "SLURM_PROCID" in context.env else ("slurm",)
+        present = [row for row in present if row.name not in unsound]
+    for depth, process in enumerate(context.lineage):
+        programs = {os.path.basename(word) for word in process.argv[:4]} if depth else set()
+        for row in present:
+            if programs.intersection(row.daemons.split()):
+                return row
+        if str(process.pid) == context.env.get("SLURM_TASK_PID"):
+            # What Slurm's task already had at its start came from outside Slurm.
+            present = [r for r in present if r.name == "slurm" or r.marker.split()[0] not in process.variables]
+            break
+    return present[0] if present else None
+
+
+def _read(launcher: Launcher, context: Context) -> Identity:
+    env = context.env
+
+    def first_set(names: str) -> str:
+        return next((name for name in names.split() if env.get(name, "").strip()), "")
+
+    fields = ("rank", "size", "local_rank", "local_size")
+    sources = {field: name for field in fields if (name := first_set(getattr(launcher, field)))}
+    if launcher.rank and "rank" not in sources:
+        cause = f"{launcher.marker} points to the launcher {launcher.name}, but {launcher.rank} is not set."
+        raise Problem(cause, "name the right launcher with --launcher", 2)
+    values = {field: number(env, name, low=int("size" in field)) for field, name in sources.items()}
+    spent = launcher.pmi == "pmi" and not context.pmi_open and "PMI_PORT" not in env
+    identity = Identity(
+        launcher.name,
+        context.host,
+        values.get("rank"),
+        values.get("size", 1),
+        values.get("local_rank"),
+        values.get("local_size"),
+        key=" ".join(env.get(name, "") for name in launcher.key.split()),
+        hub_host=env.get(first_set(launcher.master), "").strip() or None,
+        pmi=None if spent else launcher.pmi,
+        sources=sources,
+    )
+    return launcher.refine(identity, context) if launcher.refine else identity
+
+
+def _overrule(identity: Identity, options: Options) -> Identity:
+    sources = dict(identity.sources)
+    if options.rank is not None:
+        if options.world_size not in (None, identity.size):
+            # The world is not the launcher's, so nothing that the launcher says describes it.
+            identity, sources = Identity("none", identity.node), {}
+        sources["rank"] = "--rank"
+        identity = replace(identity, rank=options.rank, pmi=None)
+    if options.world_size is not None:
+        if "size" in sources and options.world_size != identity.size:
+            cause = f"--world-size is {options.world_size}, but {sources['size']} is {identity.size}."
+            raise Problem(cause, "leave out --world-size, or give each process its --rank", 2)
+        sources["size"] = "--world-size"
+        identity = replace(identity, size=options.world_size)
+    return replace(identity, sources=sources)

@@ -1,0 +1,33 @@
+"""What a launcher tells one process."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ..errors import Problem
+from ..options import MAX_RANKS
+
+
+@dataclass(frozen=True)
+class Identity:
+    launcher: str
+    node: str
+    rank: int | None = None  # None only until a rendezvous has assigned it
+    size: int = 1
+    local_rank: int | None = None
+    local_size: int | None = None
+    key: str = ""  # the same on all ranks of this launch, and on no other's
+    run_id: str = ""
+    hub_host: str | None = None
+    is_hub: bool | None = None  # None: the hub is rank 0
+    pmi: str | None = None  # "pmi", "pmix" or "cray": how MPI_Init can reach the launcher
+    tasks: Mapping[str, int] = field(default_factory=dict)  # ranks on each node, where the launcher says
+    sources: Mapping[str, str] = field(default_factory=dict)
+    warning: str = ""
+
+
+def number(env: Mapping[str, str], name: str, low: int = 0, high: int = MAX_RANKS) -> int:
+    text = env.get(name, "").strip()
+    if not (text.isascii() and text.isdigit() and len(text) < 20 and low <= int(text) <= high):
+        cause = f"{name} is {text[:80]!r}, which is not a number from {low} to {high}."
+        raise Problem(cause, f"correct or unset {name}", 2)
+    return int(text)

@@ -1,0 +1,59 @@
+"""What detection needs to know beyond the environment."""
+
+import os
+import socket
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    argv: tuple[str, ...] = ()
+    variables: frozenset[str] = frozenset()  # the names in the environment that it started with
+
+
+@dataclass(frozen=True)
+class Context:
+    env: Mapping[str, str]
+    host: str = "localhost"
+    lineage: tuple[Process, ...] = ()  # this process, its parent, and so on
+    terminal: bool = False
+    pmi_open: bool = False
+
+
+def observe(env: Mapping[str, str]) -> Context:
+    lineage = []
+    pid = os.getpid()
+    while pid > 0 and (fields := stat(pid)):
+        names = frozenset(entry.partition("=")[0] for entry in _entries(pid, "environ"))
+        lineage.append(Process(pid, _entries(pid, "cmdline"), names))
+        pid = int(fields[1])
+    terminal = stat(os.getpid())[4:5] != ["0"]
+    return Context(env, socket.gethostname(), tuple(lineage), terminal, _is_open(env.get("PMI_FD", "")))
+
+
+def stat(pid: int) -> list[str]:
+    """The fields of /proc/PID/stat from the state on; none if the process is gone."""
+    return "".join(_entries(pid, "stat")).rpartition(")")[2].split()
+
+
+def _entries(pid: int, name: str) -> tuple[str, ...]:
+    with suppress(OSError), open(f"/proc/{pid}/{name}", "rb") as file:
+        return tuple(os.fsdecode(file.read()).split("\0"))
+    return ()
+
+
+def _is_open(fd: str) -> bool:
+    """PMI_FD outlives its socket, which the launcher closes after one MPI_Finalize."""
+    try:
+        connection = socket.socket(fileno=int(fd))
+    except (OSError, ValueError, OverflowError):
+        return False
+    try:
+        return bool(connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT))
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    finally:
+        connection.detach()

@@ -1,0 +1,77 @@
+"""Slurm: telling a step of srun from a batch script or a shell, and reading the step's layout."""
+
+import re
+from dataclasses import replace
+
+from ..errors import Problem
+from ..ranges import MAX_HOSTS, unfold_hosts
+from .identity import Identity
+from .process import Context
+
+_LAST_STEP = 0xFFFFFFF0  # higher ids are the batch, extern and interactive steps
+
+
+def in_step(context: Context) -> bool:
+    env = context.env
+    step = env.get("SLURM_STEP_ID", "").strip()
+    if "SLURM_STEP_NUM_TASKS" not in env or not step.isdecimal() or int(step) > _LAST_STEP:
+        return False
+    # A job that a task submitted inherits that task's step. Its daemon reads "slurmstepd: [7.batch]".
+    titles = (" ".join(process.argv) for process in context.lineage)
+    if re.search(r"\.(batch|extern|interactive)\b", next((t for t in titles if t.startswith("slurmstepd")), "")):
+        return False
+    is_task = bool(context.lineage) and env.get("SLURM_TASK_PID") == str(context.lineage[0].pid)
+    return is_task or not ("SLURM_PTY_PORT" in env and context.terminal)
+
+
+def outside_step(context: Context) -> str:
+    """The warning for a wrapper that runs alone in an allocation of several tasks."""
+    env = context.env
+    if all(env.get(name, "1") == "1" for name in ("SLURM_NTASKS", "SLURM_JOB_NUM_NODES")):
+        return ""
+    return (
+        "this Slurm job has several tasks, but srun did not start this command: it runs as a world of one.\n"
+        "fix: srun trampoline -- COMMAND"
+    )
+
+
+def refine(identity: Identity, context: Context) -> Identity:
+    env = context.env
+    hosts = unfold_hosts(env.get("SLURM_STEP_NODELIST", ""))
+    node = env.get("SLURMD_NODENAME", context.host)
+    tasks = dict(zip(hosts, task_counts(env.get("SLURM_STEP_TASKS_PER_NODE", "")), strict=False))
+    step = f"{env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}"
+    return replace(
+        identity,
+        node=node,
+        local_size=identity.size if len(hosts) == 1 else None,
+        run_id=step,
+        # Only this task can be named by all without a message: rank 0 may be on any node.
+        hub_host=hosts[0],
+        is_hub=node == hosts[0] and identity.local_rank == 0,
+        pmi=_pmi(context),
+        tasks=tasks,
+    )
+
+
+def task_counts(text: str) -> list[int]:
+    """Tasks on each node: "4(x2),3" is 4, 4, 3."""
+    counts: list[int] = []
+    for item in filter(None, "".join(text.split()).split(",")):
+        match = re.fullmatch(r"([0-9]{1,9})(?:\(x([0-9]{1,9})\))?", item)
+        if not match or len(counts) + int(match[2] or 1) > MAX_HOSTS:
+            cause = f"cannot read SLURM_STEP_TASKS_PER_NODE {text[:200]!r}."
+            raise Problem(cause, "leave it as srun sets it", 2)
+        counts += [int(match[1])] * int(match[2] or 1)
+    return counts
+
+
+def _pmi(context: Context) -> str | None:
+    """The plug-in's name, where Slurm gives it, tells its variables from those of an outer srun."""
+    env = context.env
+    plugin = env.get("SLURM_MPI_TYPE", "")
+    if env.get("PMIX_NAMESPACE", "").startswith("slurm.pmix.") and plugin[:4] in ("", "pmix"):
+        return "pmix"
+    if "PALS_APID" in env and plugin in ("", "cray_shasta"):
+        return "cray"
+    return "pmi" if context.pmi_open else None
