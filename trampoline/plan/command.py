@@ -1,0 +1,98 @@
+"""Finding the user's command, telling whether it is a Python program, and becoming it."""
+
+import errno
+import os
+import re
+import shutil
+import signal
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NoReturn
+
+from .. import pyargs
+from ..errors import Problem
+
+BOOT = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "boot", "main.py")
+
+_PYTHON = re.compile(r"(python|pypy)[0-9.]*[dmt]*")
+# What pip writes where the interpreter's path is too long for "#!", or has a space.
+_PIP_PREAMBLE = re.compile(r"""#!/bin/sh\n'''exec' (?:"(.+?)"|'(.+?)'|(\S+)) "\$0" "\$@"\n""")
+
+
+@dataclass(frozen=True)
+class Command:
+    argv: tuple[str, ...]
+    path: str
+    interpreter: tuple[str, ...] = ()  # for a Python program, the words that start its Python
+    python_args: tuple[str, ...] = ()  # and the words that this Python would get
+
+    def through_boot(self) -> list[str]:
+        """Boot takes the program's place, and gets the original words to read for itself."""
+        parsed = pyargs.parse(self.python_args)
+        assert parsed
+        flags = list(parsed.flags)
+        if parsed.kind == "stdin" and os.isatty(0):
+            flags.append("-i")
+        return [*self.interpreter, *flags, BOOT, *self.python_args]
+
+
+def find(argv: Sequence[str]) -> Command:
+    name = argv[0]
+    path = name if "/" in name else shutil.which(name) or shutil.which(name, os.F_OK)
+    if not path or not os.path.exists(path):
+        hint = f"python {name}" if name.endswith(".py") else "its full path"
+        raise Problem(f"{name!r}: command not found.", f"check the name and PATH, or write {hint}", 127)
+    if os.path.isdir(path) or not os.access(path, os.X_OK):
+        raise Problem(f"{name!r} is not an executable file.", "chmod +x it, or name its interpreter first", 126)
+    interpreter, args = ([name], []) if _is_python(name) else _shebang(path)
+    args += argv[1:]
+    if interpreter and shutil.which(interpreter[-1]) and pyargs.parse(args):
+        return Command(tuple(argv), path, tuple(interpreter), tuple(args))
+    return Command(tuple(argv), path)
+
+
+def execute(argv: list[str], path: str | None = None) -> NoReturn:
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores both, and exec would pass that on
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        try:
+            os.execvp(path or argv[0], argv)
+        except OSError as error:
+            if error.errno != errno.ENOEXEC or not path or "\0" in _head(path).partition("\n")[0]:
+                raise
+            os.execv("/bin/sh", ["/bin/sh", path, *argv[1:]])  # a script without "#!", as execvp(3) runs it
+    except FileNotFoundError:
+        fix = "correct its #! line; a line end from Windows also causes this"
+        raise Problem(f"the interpreter of {argv[0]!r} does not exist.", fix, 127) from None
+    except OSError as error:
+        raise Problem(f"cannot run {argv[0]!r}: {error.strerror}.", "check its type and permissions", 126) from None
+
+
+def _head(path: str) -> str:
+    with suppress(OSError), open(path, "rb") as file:
+        return os.fsdecode(file.read(4096))
+    return ""
+
+
+def _is_python(word: str) -> bool:
+    return bool(_PYTHON.fullmatch(os.path.basename(word)))
+
+
+def _shebang(path: str) -> tuple[list[str], list[str]]:
+    """The words that start a script's Python and those that it gets, or none if it names no Python."""
+    head = _head(path)
+    if match := _PIP_PREAMBLE.match(head):
+        words = [match[1] or match[2] or match[3]]
+    elif head.startswith("#!"):
+        words = head[2:].partition("\n")[0].strip().split(None, 1)  # the kernel passes the rest as one word
+    else:
+        return [], []
+    if len(words) == 2 and os.path.basename(words[0]) == "env":
+        env, rest = words
+        words = rest[2:].split() if rest.startswith("-S") and not re.search(r"""["'\\$#]""", rest) else [rest]
+        for index, word in enumerate(words):
+            if "=" not in word:  # "#!/usr/bin/env -S TZ=UTC python -u"
+                start = [env, *words[: index + 1]] if index else [word]
+                return (start, [*words[index + 1 :], path]) if _is_python(word) else ([], [])
+    return (words[:1], [*words[1:], path]) if words and _is_python(words[0]) else ([], [])

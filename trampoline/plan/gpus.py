@@ -1,0 +1,109 @@
+"""GPU masks, and the CPUs near each GPU. Nothing here starts a GPU runtime."""
+
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+
+from ..files import read_text
+
+CUDA, HIP, ROCR, ZE = (
+    "CUDA_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "ZE_AFFINITY_MASK",
+)
+MASKS = (HIP, CUDA, ROCR, ZE)  # the first that is set numbers the program's devices
+
+
+def entries(mask: str) -> list[str]:
+    """A mask ends at its first invalid entry, so "" and "-1" show no GPU."""
+    found = []
+    for entry in map(str.strip, mask.split(",")):
+        if not re.fullmatch(r"[0-9]+(\.[0-9]+)?|(GPU|MIG)-\S+", entry):
+            break
+        found.append(entry)
+    return found
+
+
+def visible(env: Mapping[str, str]) -> list[str] | None:
+    """None where no mask is set."""
+    return next((entries(env[name]) for name in MASKS if name in env), None)
+
+
+def signature(env: Mapping[str, str]) -> str:
+    """Ranks on one node with the same signature take their GPUs in turn."""
+    return ";".join(",".join(entries(env[name])) if name in env else "all" for name in MASKS)
+
+
+def narrow(env: Mapping[str, str], slot: int) -> dict[str, str]:
+    """Masks that show this rank's GPU alone. ROCR's stays, because the others count within it."""
+    masks = {name: entries(env[name]) for name in (HIP, CUDA, ZE) if name in env}
+    if not masks:
+        count = len(entries(env.get(ROCR, "")))
+        return {CUDA: str(slot % count if count else slot)}
+    return {name: found[slot % len(found)] for name, found in masks.items() if found}
+
+
+def stacking(env: Mapping[str, str]) -> str:
+    """On AMD, the warning for two masks that together leave no GPU."""
+    name = HIP if HIP in env else CUDA
+    outer, inner = entries(env.get(ROCR, "")), entries(env.get(name, ""))
+    if not (outer and inner and inner[0].isdigit() and int(inner[0]) >= len(outer)):
+        return ""
+    return (
+        f"{ROCR}={env[ROCR]} and {name}={env[name]} stack and leave no GPU: the second counts within the first.\n"
+        f"fix: unset {name}"
+    )
+
+
+def nearby_cpus(env: Mapping[str, str], root: str = "/") -> list[str]:
+    """For each visible NVIDIA or AMD GPU, the kernel's list of the CPUs near it."""
+    nvidia = _nvidia(root)
+    gpus = nvidia or _amd(root)
+    for name in [CUDA] if nvidia else [ROCR, HIP if HIP in env else CUDA]:
+        if name in env:
+            chosen = [_pick(gpus, entry) for entry in entries(env[name])]
+            gpus = [gpu for gpu in chosen if gpu] if all(chosen) else []
+    return [cpus for _, cpus in gpus]
+
+
+def _pick(gpus: list[tuple[str, str]], entry: str) -> tuple[str, str] | None:
+    if entry.isdigit():
+        return gpus[int(entry)] if int(entry) < len(gpus) else None
+    return next((gpu for gpu in gpus if gpu[0].startswith(entry)), None)
+
+
+def _nvidia(root: str) -> list[tuple[str, str]]:
+    """Each GPU's UUID and CPUs, in PCI order."""
+    gpus = []
+    for bus in sorted(_listing(f"{root}/proc/driver/nvidia/gpus")):
+        text = read_text(f"{root}/proc/driver/nvidia/gpus/{bus}/information")
+        facts = dict(re.findall(r"(?m)^([\w ]+):[ \t]*(\S*)", text))
+        if _is_allowed(f"{root}/dev/nvidia{facts.get('Device Minor')}"):
+            cpus = read_text(f"{root}/sys/bus/pci/devices/{bus.lower()}/local_cpulist")
+            gpus.append((facts.get("GPU UUID", ""), cpus))
+    return gpus
+
+
+def _amd(root: str) -> list[tuple[str, str]]:
+    gpus = []
+    nodes = f"{root}/sys/class/kfd/kfd/topology/nodes"
+    for node in sorted(_listing(nodes), key=int):
+        facts = dict(re.findall(r"(\w+) (\d+)", read_text(f"{nodes}/{node}/properties")))
+        render = f"renderD{facts.get('drm_render_minor')}"
+        if _is_allowed(f"{root}/dev/dri/{render}"):
+            cpus = read_text(f"{root}/sys/class/drm/{render}/device/local_cpulist")
+            gpus.append((f"GPU-{int(facts.get('unique_id', 0)):016x}", cpus))
+    return gpus
+
+
+def _listing(folder: str) -> list[str]:
+    with suppress(OSError):
+        return os.listdir(folder)
+    return []
+
+
+def _is_allowed(device: str) -> bool:
+    """A device cgroup hides a GPU by refusing access to its file."""
+    return os.access(device, os.R_OK)

@@ -1,0 +1,1 @@
+"""Every rank meets one hub over TCP, and learns its place in the layout."""
