@@ -1,0 +1,1 @@
+"""The helper processes that notice a failed or stuck rank and end the job."""
