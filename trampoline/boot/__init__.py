@@ -1,0 +1,1 @@
+"""Code that runs in the program's interpreter, where neither click nor this project need be installed."""

@@ -1,0 +1,1 @@
+"""Backends that stock torch lacks, and the names that select them."""

@@ -1,0 +1,124 @@
+"""Calls of `init_process_group` and `new_group`: the wrapper's own, and the program's."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+from ...errors import Problem
+from ...options import Options
+from .. import group
+from ..link import Link
+from ..mpi import Mpi
+from .names import Names
+
+
+class Requests:
+    def __init__(self, options: Options, link: Link, mpi: Mpi, abort: Callable[[Problem], object]) -> None:
+        self._options, self._link = options, link
+        self._names = Names(options, mpi, abort)
+        self._dist: Any = None
+        self._real: dict[str, Any] = {}
+        self._ours: Any = None  # the wrapper's group, until the program replaces it
+        self._overruled: str | None = None  # the program's backend, where --backend won
+
+    def intercept(self) -> None:
+        dist = self._dist = sys.modules["torch.distributed"]
+        if not dist.is_available():
+            return
+        handlers = {
+            "init_process_group": self._init,
+            "new_group": self._new_group,
+            "get_backend": self._backend,
+        }
+        for name, handler in handlers.items():
+            real = self._real[name] = getattr(dist, name)
+            stand_in = _by_keyword(real, handler)
+            for module in ("", ".distributed_c10d", ".device_mesh"):
+                namespace = getattr(sys.modules.get(f"torch.distributed{module}"), "__dict__", {})
+                if namespace.get(name) is real:
+                    namespace[name] = stand_in
+        os.register_at_fork(after_in_child=self._forked)
+
+    def prepare(self, backend: str) -> None:
+        self._names.for_default_group(backend)
+
+    def make_default(self, backend: str, store: Any, rank: int, size: int) -> None:
+        hook = sys.excepthook  # torch's would put "[rank0]:" before each line of a traceback
+        timeout = timedelta(seconds=self._options.timeout)
+        name = self._names.for_default_group(backend)
+        self._real["init_process_group"](name, store=store, rank=rank, world_size=size, timeout=timeout)
+        sys.excepthook = hook
+        self._ours = self._dist.group.WORLD
+
+    def _init(self, call: dict[str, Any]) -> Any:
+        asked = str(call.get("backend") or "").lower()
+        backend = self._options.backend or asked
+        if asked and asked != backend:
+            self._link.say_once(f"the program asks for the backend {asked}, and gets {backend} (--backend).")
+            self._overruled = asked
+            call.pop("pg_options", None)
+        if self._options.round_robin > 1 and not backend:
+            import torch
+
+            backend = group.default_backend(torch.accelerator.current_accelerator(check_available=True))
+        call["backend"] = self._names.for_default_group(backend) or None
+        if "mpi" in (asked, backend) and call.get("store") is None and call.get("world_size", 1) < 1:
+            call.update(rank=-1, world_size=-1)  # torch's own mpi ignores both, so programs pass zeros
+        if self._ours is not None and self._ours is self._dist.group.WORLD:
+            if self._dist.get_backend() == "smddp" and backend in ("", "smddp"):
+                return None  # it cannot be started a second time
+            self._ours = None
+            self._dist.destroy_process_group()
+        return self._real["init_process_group"](**self._adjusted(call))
+
+    def _new_group(self, call: dict[str, Any]) -> Any:
+        if asked := str(call.get("backend") or "").lower():
+            if asked == self._overruled:
+                call.update(backend=None, pg_options=None)
+            else:
+                call["backend"] = self._names.resolve(asked)
+        return self._real["new_group"](**self._adjusted(call))
+
+    def _backend(self, call: dict[str, Any]) -> Any:
+        return self._names.public(self._real["get_backend"](**call))
+
+    def _adjusted(self, call: dict[str, Any]) -> dict[str, Any]:
+        if call.get("timeout") is None and self._options.timeout != Options.timeout:
+            call["timeout"] = timedelta(seconds=self._options.timeout)
+        if call.get("backend") != self._names.public(call.get("backend")):
+            call.pop("device_id", None)  # torch binds only its own groups to a device
+        return call
+
+    def _forked(self) -> None:
+        """A child forgets the wrapper's group. A loader worker keeps it: datasets shard by `get_rank()`."""
+        if self._ours is None or self._ours is not self._dist.group.WORLD:
+            return
+        group.abandon()
+        frame: Any = sys._getframe()
+        while frame:
+            if frame.f_globals.get("__name__", "").startswith(("torch.utils.data.", "torchdata.")):
+                break
+            frame = frame.f_back
+        world = self._dist.distributed_c10d._world
+        self._ours = None
+        if not frame:
+            world.default_pg, world.group_count = None, 0
+            for table in ["pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "pg_to_tag", "tags_to_pg"]:
+                getattr(world, table).clear()
+            self._dist.distributed_c10d._unregister_all_process_groups()
+
+
+def _by_keyword(real: Callable[..., Any], handler: Callable[[dict[str, Any]], Any]) -> Callable[..., Any]:
+    """A stand-in for `real`, which gives `handler` all arguments by name."""
+    import inspect
+
+    signature = inspect.signature(real)
+
+    @functools.wraps(real)
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        return handler(dict(signature.bind(*args, **kwargs).arguments))
+
+    return stand_in

@@ -1,0 +1,72 @@
+"""Several groups of one backend that take collectives in turn."""
+
+import itertools
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+from torch.distributed import distributed_c10d as c10d
+
+from .base import PythonGroup
+
+# torch renamed several of these in 2.13, and calls whichever name it knows.
+_COLLECTIVES = """
+    allreduce allreduce_coalesced reduce broadcast gather scatter
+    allgather allgather_coalesced all_gather_single _allgather_base
+    all_gather_single_coalesced allgather_into_tensor_coalesced
+    reduce_scatter reduce_scatter_single _reduce_scatter_base
+    reduce_scatter_single_coalesced reduce_scatter_tensor_coalesced
+    alltoall all_to_all_single alltoall_base
+"""
+# Only two ranks see these, so a turn taken here would put them out of step with the rest.
+_ON_THE_FIRST = "send recv recv_anysource monitored_barrier"
+
+_serial = itertools.count()
+
+
+class RoundRobin(PythonGroup):
+    def __init__(self, backend: str, members: list[Any], rank: int, size: int) -> None:
+        super().__init__(backend, rank, size)
+        self.members = members
+        self.turns = itertools.cycle(members)
+
+    def barrier(self, *args: Any, **kwargs: Any) -> Any:
+        """A barrier follows all earlier work, on whichever member that runs."""
+        for member in self.members[1:]:
+            member.barrier(*args, **kwargs).wait()
+        return self.members[0].barrier(*args, **kwargs)
+
+    @property
+    def _device_types(self) -> Any:
+        return self.members[0]._device_types
+
+    def _get_backend(self, device: Any) -> Any:
+        return self.members[0]._get_backend(device)
+
+
+def _forward(name: str, choose: Callable[[RoundRobin], Any]) -> None:
+    def method(self: RoundRobin, *args: Any, **kwargs: Any) -> Any:
+        return getattr(choose(self), name)(*args, **kwargs)
+
+    setattr(RoundRobin, name, method)
+
+
+for _name in _COLLECTIVES.split():
+    _forward(_name, lambda group: next(group.turns))
+for _name in _ON_THE_FIRST.split():
+    _forward(_name, lambda group: group.members[0])
+
+
+def create(name: str, backend: str, count: int, store: Any, rank: int, size: int, timeout: timedelta) -> RoundRobin:
+    """torch lists the members among its groups, and so shuts them down with the rest."""
+    members = []
+    for index in range(count):
+        label = f"round_robin_member_{next(_serial)}"  # differs between ranks, so the store's prefix must not hold it
+        prefixed = c10d.PrefixStore(str(index), store)
+        member, _ = c10d._new_process_group_helper(size, rank, [], name, prefixed, "member", timeout=timeout)
+        c10d._unregister_process_group("member")
+        member._set_group_name(label)
+        c10d._world.pg_names[member] = label
+        c10d._world.pg_group_ranks[member] = {other: other for other in range(size)}
+        members.append(member)
+    return RoundRobin(backend, members, rank, size)

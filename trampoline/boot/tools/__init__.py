@@ -1,0 +1,1 @@
+"""The programs behind `trampoline check` and `trampoline bench`."""
