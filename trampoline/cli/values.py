@@ -1,0 +1,109 @@
+"""Reading option values as people type them."""
+
+import os
+import re
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import click
+
+MAX_SECONDS = 2_000_000  # the kernel counts a connection's timeout in 31 bits of milliseconds
+MAX_BYTES = 1 << 36
+MAX_TEXT = 1024
+
+
+class Value(click.ParamType):  # type: ignore[type-arg, unused-ignore]
+    """`read` gets the text without the space around it, and raises ValueError with what it expects."""
+
+    def __init__(self, name: str, read: Callable[[str], Any]) -> None:
+        self.name, self._read = name, read
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not isinstance(value, str):
+            return value
+        try:
+            if not 0 < len(value.strip()) <= MAX_TEXT:
+                raise ValueError(f"1 to {MAX_TEXT} characters")
+            return self._read(value.strip())
+        except ValueError as error:
+            self.fail(f"{value[:80]!r} is not {error}.", param, ctx)
+
+
+def seconds(zero: bool = False) -> Value:
+    def read(text: str) -> float:
+        match = re.fullmatch(r"(\d+\.?\d*|\.\d+)(e\d)?\s*(s|secs?|seconds?|m|mins?|minutes?|h|hours?)?", text.lower())
+        if match:
+            value = float(match[1] + (match[2] or "")) * {"s": 1, "m": 60, "h": 3600}[(match[3] or "s")[0]]
+            if (zero or value) and value <= MAX_SECONDS:
+                return value
+        raise ValueError(f"a time {'from' if zero else 'above'} 0, up to {MAX_SECONDS} s, such as 90, 5m or 1.5h")
+
+    return Value("seconds", read)
+
+
+def count(low: int, high: int) -> Value:
+    def read(text: str) -> int:
+        if not (text.isdecimal() and low <= int(text) <= high):
+            raise ValueError(f"a whole number from {low} to {high}")
+        return int(text)
+
+    return Value("n", read)
+
+
+def choice(names: Collection[str], aliases: Mapping[str, str] | None = None) -> Value:
+    """Letter case, spaces, hyphens and underscores do not count: "Open MPI" is openmpi."""
+    known = {name.replace("_", ""): name for name in names} | dict(aliases or {})
+
+    def read(text: str) -> str:
+        if name := known.get(re.sub(r"[\s_-]", "", text.lower())):
+            return name
+        raise ValueError(f"one of {', '.join(names)}")
+
+    return Value("name", read)
+
+
+def several(one: Value, separator: str = r"[\s,]+") -> Value:
+    return Value(
+        f"{one.name},...",
+        lambda text: [one._read(part) for part in re.split(separator, text) if part] or one._read(text),
+    )
+
+
+def _matching(pattern: str, expected: str, tidy: Callable[[str], str] = str) -> Callable[[str], str]:
+    def read(text: str) -> str:
+        if not re.fullmatch(pattern, tidy(text)):
+            raise ValueError(expected)
+        return tidy(text)
+
+    return read
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.lower().split())
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmg]?)(?:i?b)?", _squeezed(text))
+    size = int(float(match[1]) * 1024 ** " kmg".index(match[2] or " ")) if match else 0
+    if not 0 < size <= MAX_BYTES:
+        raise ValueError("a size from 1 byte to 64G, such as 8, 64K or 1m")
+    return size
+
+
+def _pairs(text: str) -> dict[str, str]:
+    pairs = [item.partition("=") for item in re.split("[,;]", text) if item.strip()]
+    if not all(key.strip() and value.strip() for key, _, value in pairs):
+        raise ValueError("a list of KEY=VALUE")
+    return {key.strip().lower(): value.strip() for key, _, value in pairs}
+
+
+TEXT = Value("text", str)
+PATH = Value("path", lambda text: os.path.abspath(os.path.expanduser(text)))
+SIZE = Value("size", _size)
+PAIRS = Value("key=value,...", _pairs)
+MODULE = Value("module", _matching(r"(?!\d)\w+(\.\w+)*", "the name of a module, such as package.plugin"))
+RENDEZVOUS = Value("name", _matching(r"[\w.-]+", "the name of a rendezvous", _squeezed))
+BACKEND = Value(
+    "name",
+    _matching(r"[\w-]+|\w+:[\w-]+(,\w+:[\w-]+)*", "a backend's name, or a map such as cpu:gloo,cuda:nccl", _squeezed),
+)
