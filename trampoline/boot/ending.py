@@ -10,8 +10,8 @@ from types import TracebackType
 from typing import Any, NoReturn
 
 from ..errors import Problem
-from . import group
-from .link import Link, real_exit
+from . import group, program
+from .link import Link
 from .mpi import Misfit, Mpi
 
 _BOOT = os.path.dirname(os.path.abspath(__file__))
@@ -21,6 +21,8 @@ _ECHO = re.compile(
     "|remote process exited|ncclRemoteError|Failed to recv"
 )
 
+_real_exit = os._exit
+
 
 class Ending:
     def __init__(self, link: Link, mpi: Mpi) -> None:
@@ -28,6 +30,7 @@ class Ending:
         self._pid = os.getpid()
         self._told = False
         self._clean = True
+        link.on_stop = self._stop
         atexit.register(self._at_exit)  # the first to be registered is the last to run
         os._exit = self._exit
         os.execv, os.execve = self._before_exec(os.execv), self._before_exec(os.execve)
@@ -60,7 +63,11 @@ class Ending:
     def abort(self, problem: Problem) -> NoReturn:
         """End the rank from another thread, where the main one is stuck for good."""
         self._report(problem)
-        real_exit(self._status(problem.status))
+        self._stop(self._status(problem.status))
+
+    def _stop(self, status: int) -> NoReturn:
+        self._mpi.take_leave()
+        _real_exit(status)
 
     def _report(self, problem: Problem) -> None:
         if os.getpid() != self._pid or self._tell("problem", problem.status, str(problem)) is None:
@@ -92,6 +99,8 @@ class Ending:
         if not self._told:
             self._told = True
             self._link.end({"kind": "exit"}, finalizing)
+        if not self._is_clean():
+            self._mpi.take_leave()
         return finalizing and self._is_clean()
 
     def _at_exit(self) -> None:
@@ -106,7 +115,7 @@ class Ending:
             if self._tear_down():
                 self._mpi.finalize()
             status = self._status(status)
-        real_exit(status)
+        _real_exit(status)
 
     def _before_exec(self, real_exec: Callable[..., NoReturn]) -> Any:
         def execute(path: Any, *rest: Any, **named: Any) -> NoReturn:
@@ -125,7 +134,7 @@ def _programs_part(trace: TracebackType | None) -> TracebackType | None:
     step = trace
     while step and (_is_ours(step) or step.tb_frame.f_globals.get("__name__") == "contextlib"):
         last_of_ours, step = step, step.tb_next
-    in_program = last_of_ours and last_of_ours.tb_frame.f_code.co_name in ("main", "load", "_compile_script")
+    in_program = last_of_ours and last_of_ours.tb_frame.f_globals is vars(program)
     return step if in_program else trace
 
 

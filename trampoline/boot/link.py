@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -17,9 +18,8 @@ from ..rollcall.wire import Channel, Message, encode
 from ..watch.spawn import reap
 from . import progress
 
-real_exit = os._exit
-
 _VERDICT_WAIT = 10.0  # seconds that an ending rank waits for the hub's answer
+_PROBE_WAIT = 2.0
 
 
 def flush() -> None:
@@ -34,6 +34,7 @@ class Link:
     def __init__(self, handover: Handover) -> None:
         self.versions: dict[str, str] = {}
         self.failed_status: int | None = None  # of the job's first failure, once it is known
+        self.on_stop: Callable[[int], object] = os._exit
         self._handover, self._options = handover, handover.options
         self._fds = dict(handover.fds)
         self._console = self._fds.get("stderr", 2)
@@ -102,15 +103,17 @@ class Link:
 
     def end(self, end: dict[str, Any], finalizing: bool = False) -> bool | None:
         """Say how the rank ends. True if the hub excuses it, and None if nobody listened."""
-        flush()
+        if self._channel:
+            flush()  # the wait that follows, here or in MPI_Finalize, may end in a kill
         self._close_phase()
         fields = {"end": end, "seconds": self._seconds, "finalizing": finalizing}
-        if reply := self._ask(_VERDICT_WAIT, "end", **fields):
-            return bool(reply.get("excused"))
-        if "hub" in self._fds:  # the watcher is dead, and the hub would take silence for a crash
+        reply = self._ask(_VERDICT_WAIT, "end", **fields)
+        if not reply and "hub" in self._fds:  # the watcher is dead, and the hub would take silence for a crash
             with suppress(OSError):
                 os.write(self._fds["hub"], encode("end", **fields))
-        return None
+        if "beacon" in self._fds and not reply.get("excused") and self.failed_status is None:
+            time.sleep(_PROBE_WAIT)  # the hub may have just died, and peers are about to see if this rank has too
+        return bool(reply.get("excused")) if reply else None
 
     def _close_phase(self) -> str:
         now = time.monotonic()
@@ -160,7 +163,7 @@ class Link:
     def _heard(self, message: Message) -> None:
         if message["type"] == "exit":
             flush()
-            real_exit(self.failed_status or 1)
+            self.on_stop(self.failed_status or 1)
         if message["type"] == "failed":
             self.failed_status = message["status"]
             flush()  # mpirun is about to kill this rank

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..errors import Problem
+from ..files import read_text
 from ..plan.plan import Handover, publish
 from .imports import around_import
 from .link import Link
@@ -39,6 +40,11 @@ def identify(version: str) -> tuple[str, str]:
     return "", version.partition("\n")[0][:60].strip("\0 ")
 
 
+def loaded(name: str) -> list[str]:
+    """The paths of this process's shared libraries whose name fits a pattern."""
+    return list(dict.fromkeys(re.findall(rf"/\S*/{name}(?:-\w+)?\.so\S*", read_text("/proc/self/maps"))))
+
+
 def advise(family: str, launcher: str, pmi: str | None) -> str:
     fits = _FITS.get(family, ())
     if launcher != "slurm":
@@ -62,6 +68,9 @@ class Mpi:
         required = options.mpi_init or "mpi" in (options.rdzv_backend, options.backend)
         if options.mpi_init is False:
             return
+        if options.backend == "ucc":
+            settings = {"OMPI_MCA_coll_ucc_enable": "1", "OMPI_MCA_coll_ucc_priority": "100"}
+            publish({name: value for name, value in settings.items() if name not in os.environ})
         refused = os.environ.get("MPI4PY_RC_INITIALIZE", "").strip().lower() in _NO
         if (
             required
@@ -126,6 +135,15 @@ class Mpi:
     def finalize(self) -> None:
         if self.started and not self._module.Is_finalized():
             self._module.Finalize()
+
+    def take_leave(self) -> None:
+        """Slurm kills the whole step at once when a PMIx client vanishes. This tells it goodbye, and waits for no peer."""
+        if self.started and (self._handover.launcher, self._handover.pmi) == ("slurm", "pmix"):
+            for path in loaded("libpmix"):
+                pmix = ctypes.CDLL(path)
+                for _ in range(8):  # each PMIx_Init is counted
+                    if pmix.PMIx_Initialized():
+                        pmix.PMIx_Finalize(None, ctypes.c_size_t(0))
 
     def finalize_last(self) -> None:
         """Finalize once the interpreter is down, as mpi4py would: by then files are flushed and sockets closed."""

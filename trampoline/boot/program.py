@@ -18,36 +18,42 @@ _boot_main = sys.modules["__main__"]  # kept, since its code is still running
 
 
 def load(argv0: str, words: Sequence[str]) -> Callable[[], object]:
-    """Set up `sys` and `__main__`, and compile: a typing error need not wait for torch."""
+    """Set up `sys`, and compile: a typing error need not wait for torch. The result runs the program."""
     parsed = pyargs.parse(words)
     assert parsed
-    main: Any = ModuleType("__main__")
-    main.__loader__, main.__builtins__ = importlib.machinery.BuiltinImporter, builtins
-    if "__annotations__" in vars(_boot_main):
-        main.__annotations__ = {}
-    sys.modules["__main__"] = main
     sys.orig_argv = [argv0, *words]
     sys.argv = [{"module": "-m", "code": "-c"}.get(parsed.kind, parsed.target), *parsed.args]
     run_module = runpy._run_module_as_main  # type: ignore[attr-defined]  # what python -m calls
 
     if parsed.kind == "module":
         _put_first(os.getcwd())
-        return partial(run_module, parsed.target)
+        return partial(_run, partial(run_module, parsed.target))
     if parsed.kind == "code":
         _put_first("")
-        code = compile(parsed.target, "<string>", "exec", dont_inherit=True)
-    elif parsed.kind == "stdin":
+        return partial(_run, compile(parsed.target, "<string>", "exec", dont_inherit=True))
+    if parsed.kind == "stdin":
         _put_first("")
-        main.__file__, main.__cached__ = "<stdin>", None
         code = compile(b"" if os.isatty(0) else sys.stdin.buffer.read(), "<stdin>", "exec", dont_inherit=True)
+        return partial(_run, code, __file__="<stdin>", __cached__=None)
+    path = os.getcwd() if parsed.target in ("", ".") else os.path.join(os.getcwd(), parsed.target)
+    if _is_importable(path):
+        sys.path.insert(0, path)
+        return partial(_run, partial(run_module, "__main__", alter_argv=False))
+    _put_first(os.path.dirname(os.path.realpath(path)))
+    code, loader = _compile_script(path, skip_first_line="-x" in parsed.flags)
+    return partial(_run, code, __file__=path, __cached__=None, __loader__=loader("__main__", path))
+
+
+def _run(program: CodeType | Callable[[], object], **attributes: object) -> None:
+    """`__main__` is made only now. Made before `gc.freeze`, its globals would never be finalized."""
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    if "__annotations__" in vars(_boot_main):
+        main.__annotations__ = {}
+    vars(main).update({"__loader__": importlib.machinery.BuiltinImporter, "__builtins__": builtins}, **attributes)
+    if isinstance(program, CodeType):
+        exec(program, vars(main))
     else:
-        path = os.getcwd() if parsed.target in ("", ".") else os.path.join(os.getcwd(), parsed.target)
-        if _is_importable(path):
-            sys.path.insert(0, path)
-            return partial(run_module, "__main__", alter_argv=False)
-        _put_first(os.path.dirname(os.path.realpath(path)))
-        code = _compile_script(main, path, skip_first_line="-x" in parsed.flags)
-    return partial(exec, code, vars(main))
+        program()
 
 
 def _put_first(folder: str) -> None:
@@ -66,7 +72,7 @@ def _is_importable(path: str) -> bool:
     return False
 
 
-def _compile_script(main: Any, path: str, skip_first_line: bool) -> CodeType:
+def _compile_script(path: str, skip_first_line: bool) -> tuple[CodeType, Any]:
     try:
         with open(path, "rb") as file:
             source = file.read()
@@ -74,12 +80,8 @@ def _compile_script(main: Any, path: str, skip_first_line: bool) -> CodeType:
         reason = f"[Errno {error.errno}] {error.strerror}"
         print(f"{sys.orig_argv[0]}: can't open file {path!r}: {reason}", file=sys.stderr)
         raise SystemExit(2) from None
-    main.__file__, main.__cached__ = path, None
     if source.startswith(importlib.util.MAGIC_NUMBER):
-        main.__loader__ = importlib.machinery.SourcelessFileLoader("__main__", path)
-        code: CodeType = marshal.loads(source[16:])
-        return code
-    main.__loader__ = importlib.machinery.SourceFileLoader("__main__", path)
+        return marshal.loads(source[16:]), importlib.machinery.SourcelessFileLoader
     if skip_first_line:
         source = b"\n" + source.partition(b"\n")[2]
-    return compile(source, path, "exec", dont_inherit=True)
+    return compile(source, path, "exec", dont_inherit=True), importlib.machinery.SourceFileLoader

@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 from contextlib import suppress
 from dataclasses import replace
 
@@ -44,16 +43,18 @@ class Attendance:
         try:
             return client.answer(meeting, self._hello, self._options.init_timeout)
         except client.Stopped:
-            self.wait_for_hub()  # it still has latecomers to turn away
+            self.dismiss_hub()  # it still has latecomers to turn away
             raise
 
-    def wait_for_hub(self) -> None:
+    def dismiss_hub(self) -> None:
+        """Wait for a hub that ends with the roll call."""
         if self.hub_pid:
             reap(self.hub_pid)
+            os.close(self.fds.pop("beacon"))
             self.hub_pid = None
 
     def close(self) -> None:
-        self.wait_for_hub()
+        self.dismiss_hub()
         while self.fds:
             os.close(self.fds.popitem()[1])
 
@@ -63,22 +64,15 @@ class Attendance:
             port = network.port_of(listener)
             hosts = network.own_hosts(options.interface if self._hello.chosen_address else None)
             self.notice = json.dumps({"key": meeting.key, "hosts": hosts, "port": port})
-            self._post(hosts, port)
+            refusals = [] if meeting.hosts else board.post(meeting.files, hosts, port)
+            if refusals and len(refusals) == len(meeting.files):
+                fix = "use a folder that all nodes share, or --rdzv-backend mpi, or --rdzv-endpoint HOST"
+                raise Problem(f"cannot post rank 0's address in {' or '.join(refusals)}.", fix)
             beacon = network.listen(0, meeting.private)
-            call = Call(meeting, self._hello, options.init_timeout, self._identity.tasks, network.port_of(beacon))
+            call = Call(meeting, self._hello, options.init_timeout, self._identity.tasks, hosts, network.port_of(beacon))
             self.fds["beacon"] = beacon.detach()
             self.hub_pid = hub.start(call, listener, record, options, watch)
         self._meeting = replace(meeting, hosts=(network.LOOPBACK,), ports=(port,), files=())
-
-    def _post(self, hosts: list[str], port: int) -> None:
-        meeting, node = self._meeting, self._identity.node
-        found_by_name = self._identity.hub_host in meeting.hosts and node == socket.gethostname().split(".")[0]
-        if found_by_name and network.resolve(node):
-            return
-        refusals = board.post(meeting.files, hosts, port)
-        if refusals and len(refusals) == len(meeting.files) and not meeting.hosts:
-            cause = f"cannot post rank 0's address in {' or '.join(refusals)}."
-            raise Problem(cause, "use a folder that all nodes share, or --rdzv-backend mpi, or --rdzv-endpoint HOST")
 
 
 def _shared_folders() -> list[str]:

@@ -18,7 +18,7 @@ from ..plan.apply import LIGHTNING, apply, lightning_prefers_slurm
 from ..plan.command import BOOT, Command
 from ..plan.decide import Host, decide
 from ..plan.plan import Handover, Plan
-from ..ranges import unfold
+from ..ranges import fold, unfold
 from ..rollcall import network
 from ..rollcall.layout import Hello, Seat
 from ..rollcall.meeting import OWN_BACKENDS, digest
@@ -134,11 +134,12 @@ def _hand_over(
     assert identity.rank is not None
     fds, helpers = attendance.fds, []
     if watch:
-        pid, ends = watcher.start(watcher.Post(options, identity.rank, identity.node, joined, join))
+        step = identity.run_id if identity.launcher == "slurm" else None
+        pid, ends = watcher.start(watcher.Post(options, identity.rank, identity.node, step, joined, join))
         fds |= ends | ({"hub": joined[0].socket.detach()} if joined else {})
         helpers = [pid, *filter(None, [attendance.hub_pid])]
     else:
-        attendance.wait_for_hub()
+        attendance.dismiss_hub()
     if options.log_dir:
         fds |= {"stdout": os.dup(1), "stderr": os.dup(2)}
     for fd in fds.values():
@@ -160,6 +161,7 @@ def _hand_over(
 
 
 def _describe(identity: Identity, options: Options, command: Command, plan: Plan | None) -> NoReturn:
+    """srun cuts lines at 1,024 bytes and mixes the pieces, so this one is kept short."""
     python, seen = bool(command.interpreter), gpus.visible(os.environ)
     line = {
         "rank": identity.rank,
@@ -167,18 +169,16 @@ def _describe(identity: Identity, options: Options, command: Command, plan: Plan
         "host": identity.node,
         "launcher": identity.launcher,
         "pmi": identity.pmi,
-        "command": command.argv,
-        "python": command.interpreter[-1] if python else None,
+        "python": python,
         "dist_init": python and options.dist_init is not False,
         "mpi_init": python and ("auto" if options.mpi_init is None else options.mpi_init),
         "backend": options.backend or "auto",
-        "visible_gpus": seen,
         "gpu": plan.gpu_slot % len(seen) if plan and seen else None,
-        "cpus": plan and plan.cpus,
+        "cpus": fold(plan.cpus) if plan and plan.cpus else None,
         "env": plan.variables if plan else {},
         "sources": plan.sources if plan else {},
     }
-    os.write(1, json.dumps(line).encode() + b"\n")
+    os.write(1, json.dumps(line, separators=(",", ":")).encode() + b"\n")
     sys.exit(0)
 
 

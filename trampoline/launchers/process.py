@@ -19,7 +19,7 @@ class Context:
     env: Mapping[str, str]
     host: str = "localhost"
     lineage: tuple[Process, ...] = ()  # this process, its parent, and so on
-    terminal: bool = False
+    terminal_group: str | None = None  # this process's group, if it has a terminal
     pmi_open: bool = False
 
 
@@ -30,8 +30,8 @@ def observe(env: Mapping[str, str]) -> Context:
         names = frozenset(entry.partition("=")[0] for entry in _entries(pid, "environ"))
         lineage.append(Process(pid, _entries(pid, "cmdline"), names))
         pid = int(fields[1])
-    terminal = stat(os.getpid())[4:5] != ["0"]
-    return Context(env, socket.gethostname(), tuple(lineage), terminal, _is_open(env.get("PMI_FD", "")))
+    group = None if stat(os.getpid())[4:5] == ["0"] else str(os.getpgrp())
+    return Context(env, socket.gethostname(), tuple(lineage), group, _is_open(env.get("PMI_FD", "")))
 
 
 def stat(pid: int) -> list[str]:

@@ -20,8 +20,8 @@ def in_step(context: Context) -> bool:
     titles = (" ".join(process.argv) for process in context.lineage)
     if re.search(r"\.(batch|extern|interactive)\b", next((t for t in titles if t.startswith("slurmstepd")), "")):
         return False
-    is_task = bool(context.lineage) and env.get("SLURM_TASK_PID") == str(context.lineage[0].pid)
-    return is_task or not ("SLURM_PTY_PORT" in env and context.terminal)
+    # What is typed in `srun --pty bash` runs in one task only. The shell gives it a process group of its own.
+    return not ("SLURM_PTY_PORT" in env and context.terminal_group not in (None, env.get("SLURM_TASK_PID")))
 
 
 def outside_step(context: Context) -> str:

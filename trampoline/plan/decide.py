@@ -12,7 +12,7 @@ from ..rollcall.meeting import digest, master_of
 from . import cpus, gpus
 from .plan import Plan
 
-_Decided = dict[str, tuple[object, str]]  # each variable's value, and where it came from
+_Decided = dict[str, tuple[object, str]]  # each variable's value, and its source unless it is a constant or a copy
 
 
 @dataclass(frozen=True)
@@ -26,15 +26,15 @@ def decide(identity: Identity, seat: Seat, options: Options, env: Mapping[str, s
     bound = cpus.share(host.cores, seat.cpu_slot, seat.cpu_sharers) if options.bind != "none" else None
     decided = _layout(identity, seat) | _master(seat, options, env)
     defaults: _Decided = {
-        "TORCH_NCCL_ASYNC_ERROR_HANDLING": (1, "torchrun's default"),
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": (1, ""),
         "OMP_NUM_THREADS": _threads(identity, seat, env, host, bound),
     }
     if host.interface and identity.size > 1:
-        defaults["GLOO_SOCKET_IFNAME"] = (host.interface, f"it has the address {seat.address}")
+        defaults["GLOO_SOCKET_IFNAME"] = (host.interface, "roll call")
     decided |= {name: (env[name], "environment") if env.get(name) else pair for name, pair in defaults.items()}
     if identity.launcher == "torchrun":
         decided |= {name: (env[name], "torchrun") for name in decided if name in env}
-        decided["NODE_RANK"] = decided["GROUP_RANK"]
+        decided["NODE_RANK"] = (decided["GROUP_RANK"][0], "GROUP_RANK")
     if options.rdzv_id:
         decided["TORCHELASTIC_RUN_ID"] = (options.rdzv_id, "--rdzv-id")
     if options.interface:
@@ -45,7 +45,7 @@ def decide(identity: Identity, seat: Seat, options: Options, env: Mapping[str, s
         decided |= {name: (value, "--virtual-local-rank") for name, value in virtual.items()}
     return Plan(
         variables={name: str(value) for name, (value, _) in decided.items()},
-        sources={name: source for name, (_, source) in decided.items()},
+        sources={name: source for name, (_, source) in decided.items() if source},
         cpus=bound,
         gpu_slot=seat.gpu_slot,
         address=seat.address,
@@ -60,22 +60,24 @@ def _layout(identity: Identity, seat: Seat) -> _Decided:
         source = identity.sources.get(field)
         return (getattr(identity, field), source) if source else (getattr(seat, field), "roll call")
 
-    rank, size, node_rank = told("rank"), told("size"), (seat.node_rank, "roll call")
+    copies_and_constants = {
+        "GROUP_RANK": seat.node_rank,
+        "GROUP_WORLD_SIZE": seat.nodes,
+        "ROLE_RANK": identity.rank,
+        "ROLE_WORLD_SIZE": identity.size,
+        "ROLE_NAME": "default",
+        "TORCHELASTIC_RUN_ID": identity.run_id or digest(seat.run)[:12],
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_MAX_RESTARTS": 0,
+        "TORCHELASTIC_USE_AGENT_STORE": False,
+    }
     return {
-        "RANK": rank,
-        "WORLD_SIZE": size,
+        "RANK": told("rank"),
+        "WORLD_SIZE": told("size"),
         "LOCAL_RANK": told("local_rank"),
         "LOCAL_WORLD_SIZE": told("local_size"),
-        "GROUP_RANK": node_rank,
-        "NODE_RANK": node_rank,
-        "GROUP_WORLD_SIZE": (seat.nodes, "roll call"),
-        "ROLE_RANK": rank,
-        "ROLE_WORLD_SIZE": size,
-        "ROLE_NAME": ("default", "torchrun's default"),
-        "TORCHELASTIC_RUN_ID": (identity.run_id or digest(seat.run)[:12], "this launch"),
-        "TORCHELASTIC_RESTART_COUNT": (0, "the wrapper restarts nothing"),
-        "TORCHELASTIC_MAX_RESTARTS": (0, "the wrapper restarts nothing"),
-        "TORCHELASTIC_USE_AGENT_STORE": (False, "MASTER_PORT is left to the program"),
+        "NODE_RANK": (seat.node_rank, "roll call"),
+        **{name: (value, "") for name, value in copies_and_constants.items()},
     }
 
 
@@ -86,7 +88,7 @@ def _master(seat: Seat, options: Options, env: Mapping[str, str]) -> _Decided:
     host, port = master_of(options, env)
     return {
         "MASTER_ADDR": fixed("MASTER_ADDR", host) if host else (seat.master_addr, "roll call"),
-        "MASTER_PORT": fixed("MASTER_PORT", port) if port else (seat.master_port, "free on rank 0's node"),
+        "MASTER_PORT": fixed("MASTER_PORT", port) if port else (seat.master_port, "free port"),
     }
 
 
@@ -100,4 +102,4 @@ def _threads(
     # Under another launcher, several ranks may share what Slurm gave to one task.
     if asked.isdecimal() and int(asked) and (identity.launcher == "slurm" or int(asked) <= share):
         return int(asked), "SLURM_CPUS_PER_TASK"
-    return max(1, share), "this rank's share of the CPUs"
+    return max(1, share), "share of CPUs"

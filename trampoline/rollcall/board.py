@@ -7,6 +7,8 @@ from contextlib import suppress
 
 from ..files import write_atomically
 
+LAST_RESORT = 1.0  # seconds before ranks that know a host also try the folder
+
 
 def post(paths: Iterable[str], hosts: list[str], port: int) -> list[str]:
     """The reasons for which paths could not be written."""

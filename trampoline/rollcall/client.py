@@ -55,7 +55,7 @@ def find_hub(meeting: Meeting, deadline: float) -> Channel | None:
         try:
             while time.monotonic() < deadline:
                 places = [(host, port) for port in meeting.ports for host in meeting.hosts]
-                if not places or time.monotonic() > started + 1:  # most launches never touch the shared folder
+                if not places or time.monotonic() > started + board.LAST_RESORT:
                     places = board.read(meeting.files) + places
                 for host, port in dict.fromkeys(places):
                     resolved[host] = resolved.get(host) or network.resolve(host)

@@ -4,7 +4,7 @@ import os
 import socket
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -26,6 +26,7 @@ class Call:
     hello: Hello  # of the hub's own rank
     timeout: float
     tasks: Mapping[str, int]
+    hosts: Sequence[str] = ()  # at which the hub can be reached
     beacon: int = 0
 
 
@@ -47,6 +48,9 @@ class Roll:
         self._hub_address: str | None = None
         self._problem: Problem | None = None
         self._warned: set[str] = set()
+        if call.meeting.hosts:  # the shared folder is only for ranks that cannot find those
+            post = partial(board.post, call.meeting.files, list(call.hosts), network.port_of(listener))
+            self._loop.after(board.LAST_RESORT, post)
 
     def hold(self) -> list[Present]:
         """Every rank, in order and not yet told its seat; or none, after a problem."""

@@ -177,7 +177,8 @@ class Keeper:
         if not self._record.failure:
             self._suspects.clear()
             self._record.fail(failure)
-            self._tell_all("failed", status=failure.status)
+            for rank in self._channels:
+                self._send(rank, "failed", status=failure.status, cancel=failure.kind == "lost" and rank == self._home.rank)
             self._finish_if_done()
 
     def _release(self, member: Member) -> None:

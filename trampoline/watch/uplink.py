@@ -106,4 +106,4 @@ class Uplink:
     def _fail(self, end: End) -> None:
         if self._is_deputy:
             say(verdict.describe(*self._hub, end, "", self._options))
-        self._heard({"type": "failed", "status": end.status})
+        self._heard({"type": "failed", "status": end.status, "cancel": self._is_deputy and end.kind == "lost"})

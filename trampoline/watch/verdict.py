@@ -68,6 +68,8 @@ def describe(rank: int, host: str, end: End, hint: str, options: Options) -> str
 def blame(culprit: Member, record: Record, options: Options) -> Failure:
     end = culprit.end
     assert end
+    if record.size == 1 and culprit.phase == "python" and not options.stays_watched(1):
+        return Failure(end.kind, end.status, "", culprit.rank)  # Python says why it cannot load a program
     lines = [describe(culprit.rank, culprit.host, end, culprit.hint, options)]
     left = [other.rank for other in record.members if other.end and other.end.kind == "exit" and not other.end.status]
     if end.echo and left:

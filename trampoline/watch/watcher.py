@@ -26,6 +26,7 @@ class Post:
     options: Options
     rank: int
     host: str
+    step: str | None  # Slurm's JOB.STEP
     joined: tuple[Channel, Seat] | None
     # Where MPI carries the hub's addresses, the watcher answers the roll call once boot has them.
     join: Callable[[str], tuple[Channel, Seat, Plan]] | None = None
@@ -53,6 +54,7 @@ class Watcher:
         self._farewell: Message = {}  # boot's last word
         self._end: End | None = None
         self._failed = False
+        self._cancels = False  # srun would wait for a lost node's tasks, so one watcher cancels the step
         self._got_term = False
         self._dump = ""
         self._dumping = False
@@ -128,7 +130,8 @@ class Watcher:
     def _look_at_rank(self) -> None:
         if self._rank.is_gone():
             self._report(self._death())
-            self._loop.stop()
+            if not self._cancels:
+                self._loop.stop()
 
     def _death(self) -> End:
         end = self._rank.end()
@@ -160,6 +163,7 @@ class Watcher:
             case "release" | "dismissed":
                 self._release()
             case "failed":
+                self._cancels = bool(message.get("cancel") and self._post.step)
                 self._stop_soon(message["status"])
             case "dump" if not self._end:
                 self._ask_for_stack()
@@ -171,16 +175,25 @@ class Watcher:
         self._boot.send("failed", status=status)
         grace = self._options.grace if self._phase["name"] == "program" else 0
         self._loop.after(grace, self._terminate)
-        self._loop.after(grace + self._options.kill_after, lambda: self._make_exit(signal.SIGKILL))
+        self._loop.after(grace + self._options.kill_after, self._kill)
 
     def _terminate(self) -> None:
         if self._end and self._end.kind != "unwatched":  # it is already on its way out
             if self._farewell.get("finalizing"):
                 self._rank.send(signal.SIGHUP)  # see boot/mpi.py
         elif not self._rank.handles(signal.SIGTERM):
-            self._make_exit(signal.SIGTERM)
+            if not self._cancels:  # Slurm would clear this node, watcher and all
+                self._make_exit(signal.SIGTERM)
         elif not self._got_term:
             self._rank.send(signal.SIGTERM)
+
+    def _kill(self) -> None:
+        if self._cancels and self._post.step:
+            self._cancels = False
+            with suppress(OSError):
+                os.waitpid(os.posix_spawnp("scancel", ["scancel", "--quiet", self._post.step], os.environ), 0)
+            self._look_at_rank()
+        self._make_exit(signal.SIGKILL)
 
     def _make_exit(self, number: int) -> None:
         """srun returns the highest status, so boot first gets the chance to exit with the failed rank's."""

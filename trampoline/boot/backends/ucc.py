@@ -1,7 +1,7 @@
 """UCC through Open MPI's `coll/ucc` component.
 
-The component reads its two settings whenever a communicator is made. They are switched on for ours
-alone, so a program can ask for UCC after MPI_Init, and its own MPI calls stay as they were.
+Under --backend ucc, boot/mpi.py switches it on before MPI_Init. A program may also ask for UCC later:
+the component reads its two settings whenever a communicator is made, so they are set for ours alone.
 """
 
 import ctypes
@@ -41,9 +41,20 @@ def start(module: Any) -> Callable[[], AbstractContextManager[None]]:
     if enable is None or priority is None:
         raise _missing("this Open MPI has no usable UCC component")
     scope = partial(_switched_on, enable, priority)
-    with scope():
-        module.COMM_WORLD.Dup()
+    if not enable.value:
+        with scope():
+            module.COMM_WORLD.Dup().Free()
+        _close_at_finalize(module)
     return scope
+
+
+def _close_at_finalize(module: Any) -> None:
+    """The component closes UCC along with COMM_WORLD, if that used it. Else it does so too late, and crashes."""
+    library = ctypes.CDLL(module.__file__)
+    if close := getattr(library, "mca_coll_ucc_finalize_ctx", None):
+        key = ctypes.c_int()  # MPI_Finalize begins by deleting the attributes of COMM_SELF
+        library.MPI_Comm_create_keyval(library.OMPI_C_MPI_COMM_NULL_COPY_FN, close, ctypes.byref(key), None)
+        library.MPI_Comm_set_attr(ctypes.c_void_p(module.COMM_SELF.handle), key, None)
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from ...files import read_text
 from ...plan.plan import Handover, Plan
 from ...ranges import fold, fold_hosts
 from ...rollcall import network
-from ..mpi import Mpi
+from ..mpi import Mpi, loaded
 from .share import gather, spread
 
 Node = dict[str, Any]
@@ -56,7 +56,7 @@ def _facts(handover: Handover, plan: Plan, mpi: Mpi, gpu: Any) -> dict[str, Any]
     if handover.options.mpi_init is not False:
         with suppress(Problem):
             mpi.load()
-    paths = re.findall(r"/\S*/libmpi(?:ch|_cray|_gnu\w*|_abi)?\.so\S*", read_text("/proc/self/maps"))
+    paths = loaded(r"libmpi(?:ch|_cray|_gnu\w*|_abi)?")
     module = gpu and torch.get_device_module(gpu)
     return {
         "host": handover.node,
