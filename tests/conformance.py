@@ -283,7 +283,7 @@ def beside_the_programs_mpi():
         from mpi4py import MPI
 
         world = MPI.COMM_WORLD
-        anything = world.irecv()
+        anything = world.irecv(source=RANK)
         tensor = torch.ones(1)
         work = dist.all_reduce(tensor, async_op=True) if RANK == 0 else None
         assert world.allgather(RANK) == [0, 1, 2]

@@ -8,7 +8,7 @@ TORCH = "import torch, torch.distributed as dist\n"
 
 
 def srun(cluster, name, rest, **variables):
-    return cluster.run(f"srun -N2 -n3 --mpi={SRUN_MPI[name]} trampoline {rest}", 300, **library(name).env, **variables)
+    return cluster.run(f"srun -N2 -n3 --mpi={SRUN_MPI[name]} trampoline {rest}", 120, **library(name).env, **variables)
 
 
 @pytest.mark.parametrize(
@@ -32,6 +32,7 @@ def test_conformance(cluster, name, backend, more):
 @pytest.mark.parametrize("name", ["openmpi4", "mpich"])
 def test_over_2_gib(job, name):
     job.program(f"""{TORCH}
+import warnings; warnings.simplefilter("ignore", FutureWarning)
 size = (1 << 31) + 6
 def holds(tensor, value):
     return tensor.min().item() == tensor.max().item() == value
@@ -177,7 +178,12 @@ def test_device_map(job):
 
 @pytest.mark.parametrize(
     "rest",
-    ["--backend glue python -c pass", "--backend smddp python -c pass", "python p.py glue", "--backend xccl python p.py"],
+    [
+        "--backend glue python -c pass",
+        "--backend smddp python -c pass",
+        "python p.py glue",
+        "--backend xccl python p.py",
+    ],
 )
 def test_an_absent_backend(job, rest):
     job.program(f"{TORCH}dist.init_process_group(*sys.argv[1:])")
@@ -185,7 +191,12 @@ def test_an_absent_backend(job, rest):
 
 
 def test_a_program_can_fall_back_from_an_absent_backend(job):
-    job.program(f"{TORCH}try:\n  dist.init_process_group('xccl')\nexcept RuntimeError:\n  dist.init_process_group('gloo'){ALL_REDUCE}")
+    job.program(f"""{TORCH}
+try:
+    dist.init_process_group("xccl")
+except RuntimeError:
+    dist.init_process_group("gloo")
+{ALL_REDUCE}""")
     assert job.run("mpiexec -n 2 trampoline python p.py").quiet().column("total") == [3, 3]
 
 

@@ -10,7 +10,9 @@ def test_times(text, seconds):
     assert values.seconds()(text) == seconds
 
 
-@pytest.mark.parametrize("text, size", [("8", 8), ("64K", 65536), ("1m", 1 << 20), (" 1.5 MiB", 3 << 19), ("2gb", 1 << 31)])
+@pytest.mark.parametrize(
+    "text, size", [("8", 8), ("64K", 65536), ("1m", 1 << 20), (" 1.5 MiB", 3 << 19), ("2gb", 1 << 31)]
+)
 def test_sizes(text, size):
     assert values.SIZE(text) == size
 
@@ -23,7 +25,11 @@ def test_sizes(text, size):
         ({"TRAMPOLINE_DIST_INIT": "Off "}, "dist_init", False),
         ({"TRAMPOLINE_NO_MPI_INIT": "1"}, "mpi_init", False),
         ({"TRAMPOLINE_MPI_INIT": "YES"}, "mpi_init", True),
-        ({"TRAMPOLINE_LAUNCHER": "Open MPI", "OMPI_COMM_WORLD_RANK": "0\r", "OMPI_COMM_WORLD_SIZE": " 1"}, "launcher", "openmpi"),
+        (
+            {"TRAMPOLINE_LAUNCHER": "Open MPI", "OMPI_COMM_WORLD_RANK": "0\r", "OMPI_COMM_WORLD_SIZE": " 1"},
+            "launcher",
+            "openmpi",
+        ),
     ],
 )
 def test_variables(job, variables, field, value):
@@ -31,7 +37,9 @@ def test_variables(job, variables, field, value):
 
 
 def test_a_flag_beats_its_variable(job):
-    result = job.run("trampoline --dry-run --backend gloo --dist-init python", TRAMPOLINE_BACKEND="mpi", TRAMPOLINE_DIST_INIT="0")
+    result = job.run(
+        "trampoline --dry-run --backend gloo --dist-init python", TRAMPOLINE_BACKEND="mpi", TRAMPOLINE_DIST_INIT="0"
+    )
     assert result.column("backend") == ["gloo"] and result.column("dist_init") == [True]
 
 

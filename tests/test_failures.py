@@ -142,12 +142,12 @@ def test_the_watch_moves_when_the_hubs_node_is_done(cluster):
         meet()
         time.sleep([0, 600, 6, 3][RANK])
         if RANK == 2:
-            show(hubs=len(os.popen("pgrep -r S,R trampoline-hub").readlines()), eyes=len(os.popen("pgrep -r S,R trampoline-eye").readlines()))
+            show(**{name: int(os.popen(f"pgrep -cr S,R trampoline-{name}").read()) for name in ("hub", "eye")})
             sys.exit(3)
     """)
     result = cluster.run(f"srun -N4 -n4 {BARE} --grace 0 --report report.json python p.py", nodes=4)
     assert result.status == 3 and "rank 2 on n03 failed first" in result.said
-    assert result.rows == [{"rank": 2, "hubs": 1, "eyes": 2}]
+    assert result.rows == [{"rank": 2, "hub": 1, "eye": 2}]
     assert '"outcome": "failed"' in cluster.read("report.json")
 
 

@@ -28,7 +28,9 @@ def test_a_long_call_that_holds_the_gil(cluster):
     assert len(cluster.run(RUN).quiet().rows) == 3
 
 
-@pytest.mark.parametrize("pause, go_on", [("scontrol suspend 1", "scontrol resume 1"), ("kill -STOP $ranks", "kill -CONT $ranks")])
+@pytest.mark.parametrize(
+    "pause, go_on", [("scontrol suspend 1", "scontrol resume 1"), ("kill -STOP $ranks", "kill -CONT $ranks")]
+)
 def test_a_suspended_job(cluster, pause, go_on):
     cluster.program("meet(); wait_for('resumed'); show()")
     result = cluster.run(f"""
@@ -43,7 +45,7 @@ def test_a_suspended_job(cluster, pause, go_on):
 
 @pytest.mark.parametrize("rank, helpers", [(2, "eye"), (0, "eye"), (0, "hub"), (0, "")])
 def test_the_death_of_a_helper(cluster, rank, helpers):
-    cluster.program(f"meet(); wait_for('killed'); time.sleep(RANK * 2); show()")
+    cluster.program("meet(); wait_for('killed'); time.sleep(RANK * 2); show()")
     result = cluster.run(f"""
         {RUN} &
         wait_for up0 up1 up2

@@ -112,7 +112,9 @@ def test_rank_exported_by_the_batch_script_is_replaced(cluster):
 
 def test_the_users_master_is_kept(cluster):
     cluster.program(ALL_REDUCE)
-    result = cluster.run("srun -N2 -n2 trampoline --no-dist-init -- python p.py", MASTER_ADDR="n01", MASTER_PORT="29511")
+    result = cluster.run(
+        "srun -N2 -n2 trampoline --no-dist-init -- python p.py", MASTER_ADDR="n01", MASTER_PORT="29511"
+    )
     assert result.quiet().variable("MASTER_ADDR") == ["n01"] * 2
     assert result.variable("MASTER_PORT") == ["29511"] * 2
     assert result.column("total") == [3, 3]

@@ -110,7 +110,8 @@ def test_workers_and_subprocesses_do_not_join(job, name):
 
         if __name__ == "__main__":
             (worker,) = torch.utils.data.DataLoader(State(), None, num_workers=1, multiprocessing_context="spawn")
-            child = subprocess.check_output([sys.executable, "-c", "from mpi4py import MPI; print(MPI.Is_initialized())"])
+            code = "from mpi4py import MPI; print(MPI.Is_initialized())"
+            child = subprocess.check_output([sys.executable, "-c", code])
             show(worker=worker, child=child.decode(), total=MPI.COMM_WORLD.allreduce(1))
     """)
     mpi = library(name)

@@ -98,7 +98,9 @@ wait_for("over")
         exec {BARE} -- python p.py
         """,
     )
-    result = cluster.run("on n03 python strangers.py & srun -N2 -n2 sh rank.sh; status=$?; touch over; wait; exit $status")
+    result = cluster.run(
+        "on n03 python strangers.py & srun -N2 -n2 sh rank.sh; status=$?; touch over; wait; exit $status"
+    )
     assert result.quiet().column("node") == ["n01", "n02"]
 
 

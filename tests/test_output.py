@@ -15,12 +15,16 @@ def test_each_rank_and_each_run_has_its_own_files(cluster):
         ctypes.CDLL(None).puts(b"native")
         os.system("echo child >&2")
     """)
-    result = cluster.run(f"{SRUN} {BARE} --log-dir logs python p.py && {SRUN} trampoline --log-dir logs env python p.py")
+    result = cluster.run(
+        f"{SRUN} {BARE} --log-dir logs python p.py && {SRUN} trampoline --log-dir logs env python p.py"
+    )
     assert result.quiet().out == ""
     runs = list((cluster.folder / "logs").iterdir())
     assert len(runs) == 2
     for run in runs:
-        assert [(run / f"rank-{rank}.out").read_text() for rank in range(3)] == [f"python {r}\nnative\n" for r in range(3)]
+        assert [(run / f"rank-{rank}.out").read_text() for rank in range(3)] == [
+            f"python {r}\nnative\n" for r in range(3)
+        ]
         assert (run / "rank-2.err").read_text() == "child\n"
 
 
@@ -52,7 +56,13 @@ def test_the_disk_fills_up(cluster, python):
 def test_report_of_a_healthy_run(cluster):
     cluster.run(f"{SRUN} --mpi=pmi2 trampoline --report out/run.json python -c pass --token=secret").quiet()
     report = json.loads(cluster.read("out/run.json"))
-    assert [report[key] for key in ("version", "outcome", "failure", "launcher", "world_size")] == [1, "ok", None, "slurm", 3]
+    assert [report[key] for key in ("version", "outcome", "failure", "launcher", "world_size")] == [
+        1,
+        "ok",
+        None,
+        "slurm",
+        3,
+    ]
     last = report["ranks"][2]
     assert [last[key] for key in ("rank", "host", "local_rank", "node_rank", "status")] == [2, "n02", 0, 1, 0]
     assert last["versions"]["torch"].startswith("2.") and last["versions"]["mpi"].startswith("MPICH")

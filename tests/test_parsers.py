@@ -3,7 +3,6 @@
 import itertools
 import json
 import random
-import shutil
 import subprocess
 import sys
 
@@ -120,7 +119,9 @@ def test_random_python_commands(tmp_path, seed):
     for _ in range(40):
         words = []
         for _ in range(chance.randint(0, 3)):
-            words += chance.choice([flag(), flag("W", "ignore"), flag("X", "m=c"), ["--check-hash-based-pycs", "never"]])
+            words += chance.choice(
+                [flag(), flag("W", "ignore"), flag("X", "m=c"), ["--check-hash-based-pycs", "never"]]
+            )
         kind, target, program = chance.choice(
             [
                 ("script", "probe.py", ["probe.py"]),

@@ -31,7 +31,9 @@ def two_sockets(root, cores, near, vendor="nvidia"):
     for index, nearby in enumerate(near):
         if vendor == "nvidia":
             bus = f"0000:{0x1B + 0x10 * index:02x}:00.0"
-            write(f"proc/driver/nvidia/gpus/{bus}/information", f"GPU UUID: \t GPU-{index}abc\nDevice Minor: \t {index}")
+            write(
+                f"proc/driver/nvidia/gpus/{bus}/information", f"GPU UUID: \t GPU-{index}abc\nDevice Minor: \t {index}"
+            )
             write(f"sys/bus/pci/devices/{bus}/local_cpulist", nearby)
             write(f"dev/nvidia{index}", "")
         else:
@@ -155,7 +157,8 @@ def test_amd_masks_that_stack():
 
 
 @pytest.mark.parametrize(
-    "cuda, xpu, slot, chosen, backend", [(1, 0, 3, [0], "nccl"), (4, 0, 3, [3], "nccl"), (0, 2, 3, [1], "xccl"), (0, 0, 3, [], "gloo")]
+    "cuda, xpu, slot, chosen, backend",
+    [(1, 0, 3, [0], "nccl"), (4, 0, 3, [3], "nccl"), (0, 2, 3, [1], "xccl"), (0, 0, 3, [], "gloo")],
 )
 def test_device_and_default_backend(cuda, xpu, slot, chosen, backend):
     calls = []

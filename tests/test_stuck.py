@@ -67,7 +67,9 @@ def test_differing_versions_get_a_warning(cluster):
 @pytest.mark.parametrize("backend", ["gloo", "mpi"])
 def test_a_stall(cluster, backend):
     cluster.program(STUCK)
-    result = cluster.run(f"srun -N2 -n3 --mpi=pmi2 trampoline --backend {backend} --stall-timeout 3 --grace 0 python p.py")
+    result = cluster.run(
+        f"srun -N2 -n3 --mpi=pmi2 trampoline --backend {backend} --stall-timeout 3 --grace 0 python p.py"
+    )
     assert "rank 1 is in load_batch; ranks 0,2 are in all_reduce" in result.said
     assert result.said.count('p.py", line') == 3
     assert result.status == 124

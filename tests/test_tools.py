@@ -11,7 +11,7 @@ COLLECTIVES = ["all_reduce", "reduce", "broadcast", "all_gather", "reduce_scatte
 
 def test_check_merges_equal_nodes(cluster):
     lines = cluster.run("srun -N3 -n3 --mpi=pmi2 trampoline check").quiet().out.splitlines()
-    assert lines[0].split() == "nodes ranks addresses interface cpus gpus torch mpi libmpi".split()
+    assert lines[0].split() == ["nodes", "ranks", "addresses", "interface", "cpus", "gpus", "torch", "mpi", "libmpi"]
     assert lines[1].split()[:4] == ["n[01-03]", "0-2", "10.77.0.[11-13]", "eth0"]
     assert "MPICH 5" in lines[1] and "/lib/libmpi.so" in lines[1]
     assert lines[2:] == ["ok: all_reduce over gloo is right on 3 ranks (slurm)"]
@@ -65,7 +65,9 @@ def test_wrong_values_are_found(cluster):
 @pytest.mark.parametrize("blocking", [0, 1])
 def test_bench_every_collective(cluster, blocking):
     flags = f"--collective {','.join(COLLECTIVES)} --b 24 --e 6K --f 16 --w 1 --n 2 --z {blocking} --c 1"
-    command = f"{SRUN} trampoline bench {flags} --data-types 'float32, bfloat16' --compare gloo,mpi --json --plot out.png"
+    command = (
+        f"{SRUN} trampoline bench {flags} --data-types 'float32, bfloat16' --compare gloo,mpi --json --plot out.png"
+    )
     rows = cluster.run(command, 240).ok().rows
     assert [(row["collective"], row["dtype"], row["bytes"], row["backend"]) for row in rows] == [
         (collective, dtype, size, backend)
@@ -82,7 +84,9 @@ def test_bench_every_collective(cluster, blocking):
 
 
 def test_bench_table(cluster):
-    command = f"{SRUN} trampoline bench --backend mpi --collective All-Gather --begin-size 1 --end-size 64 --num-iters 2"
+    command = (
+        f"{SRUN} trampoline bench --backend mpi --collective All-Gather --begin-size 1 --end-size 64 --num-iters 2"
+    )
     head, *rows = cluster.run(command).quiet().out.splitlines()
     assert "p95 us" in head and all(" on n0" in row for row in rows)
     assert [row.split()[:4] for row in rows] == [["all_gather", "mpi", "float32", size] for size in ("12", "24", "60")]
@@ -97,5 +101,7 @@ def test_bench_refuses_early(job, flags, words):
 
 def test_percentiles_are_across_the_ranks_means():
     row = summarize("all_reduce", 60_000, [10, 50, 20, 40, 30], list("abcde"))
-    assert [row[key] for key in ("p50_us", "p75_us", "p95_us", "algbw_gbs", "busbw_gbs")] == pytest.approx([30, 40, 48, 2, 3.2])
+    assert [row[key] for key in ("p50_us", "p75_us", "p95_us", "algbw_gbs", "busbw_gbs")] == pytest.approx(
+        [30, 40, 48, 2, 3.2]
+    )
     assert (row["slowest_rank"], row["slowest_host"]) == (1, "b")

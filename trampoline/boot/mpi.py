@@ -137,7 +137,7 @@ class Mpi:
             self._module.Finalize()
 
     def take_leave(self) -> None:
-        """Slurm kills the whole step at once when a PMIx client vanishes. This tells it goodbye, and waits for no peer."""
+        """Slurm kills the whole step at once when a PMIx client vanishes. Saying goodbye waits for no peer."""
         if self.started and (self._handover.launcher, self._handover.pmi) == ("slurm", "pmix"):
             for path in loaded("libpmix"):
                 pmix = ctypes.CDLL(path)

@@ -69,7 +69,9 @@ class Attendance:
                 fix = "use a folder that all nodes share, or --rdzv-backend mpi, or --rdzv-endpoint HOST"
                 raise Problem(f"cannot post rank 0's address in {' or '.join(refusals)}.", fix)
             beacon = network.listen(0, meeting.private)
-            call = Call(meeting, self._hello, options.init_timeout, self._identity.tasks, hosts, network.port_of(beacon))
+            call = Call(
+                meeting, self._hello, options.init_timeout, self._identity.tasks, hosts, network.port_of(beacon)
+            )
             self.fds["beacon"] = beacon.detach()
             self.hub_pid = hub.start(call, listener, record, options, watch)
         self._meeting = replace(meeting, hosts=(network.LOOPBACK,), ports=(port,), files=())

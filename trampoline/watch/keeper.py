@@ -178,7 +178,9 @@ class Keeper:
             self._suspects.clear()
             self._record.fail(failure)
             for rank in self._channels:
-                self._send(rank, "failed", status=failure.status, cancel=failure.kind == "lost" and rank == self._home.rank)
+                self._send(
+                    rank, "failed", status=failure.status, cancel=failure.kind == "lost" and rank == self._home.rank
+                )
             self._finish_if_done()
 
     def _release(self, member: Member) -> None:

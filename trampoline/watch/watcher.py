@@ -191,9 +191,11 @@ class Watcher:
         if self._cancels and self._post.step:
             self._cancels = False
             with suppress(OSError):
-                os.waitpid(os.posix_spawnp("scancel", ["scancel", "--quiet", self._post.step], os.environ), 0)
+                os.posix_spawnp("scancel", ["scancel", "--quiet", self._post.step], os.environ)
+            self._loop.after(2, self._kill)
+        else:
             self._look_at_rank()
-        self._make_exit(signal.SIGKILL)
+            self._make_exit(signal.SIGKILL)
 
     def _make_exit(self, number: int) -> None:
         """srun returns the highest status, so boot first gets the chance to exit with the failed rank's."""

@@ -1,9 +1,9 @@
 """torch's ProcessGroup interface over mpi4py."""
 
-import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -12,6 +12,7 @@ from torch import Tensor
 from ...errors import Problem
 from .base import PythonGroup
 from .mpi_tensors import Collectives
+from .transfer import Transfer
 from .work import Runner
 
 Tensors = list[Tensor]
@@ -122,13 +123,20 @@ class MpiGroup(PythonGroup):
     def barrier(self, opts: Any = None) -> Any:
         return self._run(_is_async(opts), [], self._ops.comm.Barrier)
 
-    def send(self, tensors: Tensors, peer: int, tag: int) -> "Transfer":
-        return self._transfer(self._pairs.Isend, _only(tensors), peer, tag, receiving=False)
+    def send(self, tensors: Tensors, peer: int, tag: int) -> Transfer:
+        return self._transfer(partial(self._ops.post, self._pairs.Isend, peer=peer, tag=tag), tensors, False)
 
-    def recv(self, tensors: Tensors, peer: int, tag: int) -> "Transfer":
-        return self._transfer(self._pairs.Irecv, _only(tensors), peer, tag, receiving=True)
+    def recv(self, tensors: Tensors, peer: int, tag: int) -> Transfer:
+        return self._transfer(partial(self._ops.post, self._pairs.Irecv, peer=peer, tag=tag), tensors, True)
 
-    def recv_anysource(self, tensors: Tensors, tag: int) -> "Transfer":
+    def recv_anysource(self, tensors: Tensors, tag: int) -> Transfer:
+        def post_for_a_sender(staged: Tensor) -> Any:
+            peer = next((peer for peer in range(self._ops.size) if self._pairs.Iprobe(peer, tag)), None)
+            return None if peer is None else self._ops.post(self._pairs.Irecv, staged, peer, tag)
+
+        # MPICH 5.0.2 over UCX never matches MPI_ANY_SOURCE with a message from another node.
+        if "ch4:ucx" in self._ops.mpi.Get_library_version():
+            return self._transfer(post_for_a_sender, tensors, True)
         return self.recv(tensors, self._ops.mpi.ANY_SOURCE, tag)
 
     def shutdown(self) -> None:
@@ -140,47 +148,12 @@ class MpiGroup(PythonGroup):
     def _each(self, opts: Any, result: Tensors, operation: Callable[..., object], calls: list[Any]) -> Any:
         return self._run(_is_async(opts), result, lambda: [operation(*args) for args in calls])
 
-    def _transfer(self, call: Any, tensor: Tensor, peer: int, tag: int, receiving: bool) -> "Transfer":
-        staged = self._ops.stage(tensor)
-        request = self._ops.post(call, staged, peer, tag)
-        transfer = Transfer(self._ops, self._runner, request, staged, tensor if receiving else None)
+    def _transfer(self, post: Callable[[Tensor], Any], tensors: Tensors, receiving: bool) -> Transfer:
+        transfer = Transfer(self._ops, self._runner, post, _only(tensors), receiving)
         while self._transfers and self._transfers[0].is_completed():
             del self._transfers[0]
         self._transfers.append(transfer)
         return transfer
-
-
-class Transfer(dist.Work):
-    """A send or a receive. These overtake collectives, as in torch's own backends."""
-
-    def __init__(self, ops: Collectives, runner: Runner, request: Any, staged: Tensor, output: Tensor | None) -> None:
-        super().__init__()
-        self._ops, self._runner, self._request = ops, runner, request
-        self._tensors: tuple[Tensor, Tensor | None] | None = (staged, output)
-        self._status = ops.mpi.Status()
-
-    def is_completed(self) -> bool:
-        if self._tensors and self._request.Test(self._status):
-            self._deliver()
-        return not self._tensors
-
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        deadline = time.monotonic() + timeout.total_seconds() if timeout else None
-        while deadline and not self.is_completed():
-            if time.monotonic() > deadline:
-                raise RuntimeError(f"the transfer did not complete within {timeout}")
-        if self._tensors:
-            self._runner.timed(self._request.Wait, self._status)
-            self._deliver()
-        return True
-
-    def _source_rank(self) -> int:
-        return int(self._status.source)
-
-    def _deliver(self) -> None:
-        if self._tensors and self._tensors[1] is not None:
-            self._ops.unstage(self._tensors[1], self._tensors[0])
-        self._tensors = None
 
 
 def _only(items: list[Any]) -> Any:

@@ -26,7 +26,7 @@ _serial = itertools.count()
 
 class RoundRobin(PythonGroup):
     def __init__(self, backend: str, members: list[Any], rank: int, size: int) -> None:
-        super().__init__(backend, rank, size)
+        super().__init__(f"round_robin_{backend}", rank, size)  # DDP takes "gloo" for a native group
         self.members = members
         self.turns = itertools.cycle(members)
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -11,7 +10,6 @@ import torch
 import torch.distributed as dist
 
 from ...errors import Problem
-from ...files import read_text
 from ...plan.plan import Handover, Plan
 from ...ranges import fold, fold_hosts
 from ...rollcall import network
