@@ -9,7 +9,7 @@ import pytest
 import torch
 from harness import BIN, LIBRARIES, ROOT, SRUN_MPI, TRAIN, library
 
-TRAINING = f"trampoline -- python {TRAIN} --save weights.pt"
+TRAINING = f"trampoline -- {BIN}/python {TRAIN} --save weights.pt"
 
 
 @pytest.fixture(scope="module")
