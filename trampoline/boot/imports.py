@@ -1,6 +1,7 @@
 """Importing torch, and acting when the program imports a module."""
 
 import importlib.util
+import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -15,7 +16,8 @@ _Around = Callable[[], AbstractContextManager[object]]
 def import_torch(needed_for: str) -> Any:
     cpus = os.sched_getaffinity(0)
     try:
-        import torch.distributed
+        with _without_module_scan():
+            import torch.distributed
     except (ImportError, OSError) as error:
         cause = f"{needed_for} needs torch, which {sys.executable} cannot import ({error})."
         raise Problem(cause, "install torch for that Python; a program without torch takes --no-dist-init") from None
@@ -24,6 +26,21 @@ def import_torch(needed_for: str) -> Any:
     if not torch.distributed.is_available():
         raise Problem(f"torch {torch.__version__} was built without torch.distributed.", "install another build")
     return torch
+
+
+@contextmanager
+def _without_module_scan() -> Iterator[None]:
+    """torch asks for a frame's module, and `inspect` would resolve every module's path to tell: 10,000 lstat calls."""
+    real = inspect.getmodule
+
+    def getmodule(thing: Any, *rest: Any) -> Any:
+        return (inspect.isframe(thing) and sys.modules.get(thing.f_globals.get("__name__", ""))) or real(thing, *rest)
+
+    inspect.getmodule = getmodule  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        inspect.getmodule = real
 
 
 def after_import(name: str, action: Callable[[], object]) -> None:

@@ -59,7 +59,8 @@ def is_loopback(host: str) -> bool:
 
 def resolve(host: str) -> list[str]:
     with suppress(OSError, UnicodeError):
-        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+        name = host.encode() if host.isascii() else host  # a str would import the idna codec
+        found = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
         return list(dict.fromkeys(str(entry[4][0]) for entry in sorted(found, key=lambda entry: entry[0])))
     return []
 

@@ -1,6 +1,7 @@
 """Calls of `init_process_group` and `new_group`: the wrapper's own, and the program's."""
 
 import functools
+import inspect
 import os
 import sys
 from collections.abc import Callable
@@ -113,8 +114,6 @@ class Requests:
 
 def _by_keyword(real: Callable[..., Any], handler: Callable[[dict[str, Any]], Any]) -> Callable[..., Any]:
     """A stand-in for `real`, which gives `handler` all arguments by name."""
-    import inspect
-
     signature = inspect.signature(real)
 
     @functools.wraps(real)
