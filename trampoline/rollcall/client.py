@@ -26,6 +26,11 @@ class Stopped(Exception):
 
 def answer(meeting: Meeting, hello: Hello, timeout: float) -> tuple[Channel, Seat]:
     """Report to the hub, and wait until every rank has."""
+    channel = report(meeting, hello, timeout)
+    return channel, wait_for_seat(channel)
+
+
+def report(meeting: Meeting, hello: Hello, timeout: float) -> Channel:
     deadline = time.monotonic() + timeout
     while channel := find_hub(meeting, deadline):
         address = network.own_address(channel.socket)
@@ -34,17 +39,20 @@ def answer(meeting: Meeting, hello: Hello, timeout: float) -> tuple[Channel, Sea
         channel.keep_alive(timeout + 10)
         try:
             channel.receive_one()  # "wait": the hub has this rank on its list
+            return channel
         except OSError:
             channel.close()
-            continue
-        try:
-            reply = channel.receive_one()
-        except OSError:
-            raise Problem("the rank that held the roll call died before all ranks had come.") from None
-        if reply["type"] == "stop":
-            raise Stopped(reply["status"])
-        return channel, Seat(**reply["seat"])
     raise _unreachable(meeting, hello, timeout)
+
+
+def wait_for_seat(channel: Channel) -> Seat:
+    try:
+        reply = channel.receive_one()
+    except OSError:
+        raise Problem("the rank that held the roll call died before all ranks had come.") from None
+    if reply["type"] == "stop":
+        raise Stopped(reply["status"])
+    return Seat(**reply["seat"])
 
 
 def find_hub(meeting: Meeting, deadline: float) -> Channel | None:
