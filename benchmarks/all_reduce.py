@@ -3,6 +3,7 @@
 Usage: mpiexec -n 2 trampoline --backend mpi -- python benchmarks/all_reduce.py
 """
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -14,7 +15,6 @@ from mpi4py import MPI
 from timing import Times, paired
 
 CALLS = {8: 200, 1 << 20: 40, 1 << 24: 5}  # in a round, by size in bytes
-ROUNDS = 30
 
 
 def microseconds(call: Callable[[], object], calls: int) -> float:
@@ -39,9 +39,9 @@ def main() -> None:
             "mpi4py": partial(MPI.COMM_WORLD.Allreduce, MPI.IN_PLACE, tensor.numpy()),
         }
         times: Times = {name: [] for name in ways}
-        for _ in range(ROUNDS):
-            for name, call in ways.items():
-                times[name].append(microseconds(call, calls))
+        for order in list(itertools.permutations(ways)) * 5:
+            for name in order:
+                times[name].append(microseconds(ways[name], calls))
         medians = "{:10.1f}{:10.1f}{:11.1f}".format(*map(statistics.median, times.values()))
         ratios = paired(times["gloo"], times["mpi"]), paired(times["mpi"], times["mpi4py"])
         lines.append(f"{size:9}{medians}   {ratios[0]:26}{ratios[1]}")

@@ -34,7 +34,7 @@ class Collectives:
         self.rank, self.size = comm.rank, comm.size
         self._gpu_aware = _is_gpu_aware(module)
         self._buffer = module.buffer.fromaddress
-        self._recipes: dict[tuple[Any, int], tuple[Any, Any, Any, str]] = {}
+        self._recipes: dict[tuple[Any, int | None], tuple[Any, Any, Any, str]] = {}
 
     def stage(self, tensor: Tensor, dtype: Any = None) -> Tensor:
         """The tensor itself where MPI can use its memory, or else a dense copy."""
@@ -180,9 +180,9 @@ class Collectives:
 
     def _recipe(self, dtype: Any, op: Any) -> tuple[Any, Any, Any, str]:
         """The dtype to reduce in, its MPI datatype, the MPI operation, and torch's name for the operation."""
-        key = dtype, int(op.op)
+        key = dtype, None if op == ReduceOp.SUM else int(op.op)  # reading `op.op` costs as much as a small message
         if key not in self._recipes:
-            name, wide = ReduceOp.RedOpType(key[1]).name, _WIDER.get(dtype, dtype)
+            name, wide = op.op.name, _WIDER.get(dtype, dtype)
             if wide not in _TYPES or (name[0] == "B" and (wide.is_floating_point or wide.is_complex)):
                 raise RuntimeError(f"the mpi backend cannot apply {name} to {dtype}")
             operation = (_BOOL_OPS if dtype is torch.bool else _OPS).get(name, name)

@@ -31,7 +31,7 @@ class Pending(dist.Work):
             self._future.set_result(self._result)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if not self._done.wait(timeout.total_seconds() if timeout else None):
+        if not (self._done.is_set() or self._done.wait(timeout.total_seconds() if timeout else None)):
             raise RuntimeError(f"the collective did not complete within {timeout}")
         if self._error:
             raise self._error
