@@ -14,7 +14,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--nodes", type=int, default=8)
     parser.add_argument("--ranks", type=int, nargs=2, default=(24, 240), metavar=("FEW", "MANY"))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=11)
     args = parser.parse_args()
 
     bare, wrapper = [sys.executable, "-c", "pass"], ["trampoline", "--no-dist-init", "--no-mpi-init", "--"]

@@ -1,5 +1,6 @@
 """A rank's side of the roll call."""
 
+import itertools
 import selectors
 import socket
 import time
@@ -59,10 +60,11 @@ def find_hub(meeting: Meeting, deadline: float) -> Channel | None:
     """Try the hub's possible addresses in order, again and again, until one gives the right greeting."""
     started = time.monotonic()
     resolved: dict[str, list[str]] = {}
+    turns = itertools.cycle([meeting.ports, *[meeting.ports[:1]] * 3])  # the first port is seldom taken
     with selectors.DefaultSelector() as calls:
         try:
             while time.monotonic() < deadline:
-                places = [(host, port) for port in meeting.ports for host in meeting.hosts]
+                places = [(host, port) for port in next(turns) for host in meeting.hosts]
                 if not places or time.monotonic() > started + board.LAST_RESORT:
                     places = board.read(meeting.files) + places
                 for host, port in dict.fromkeys(places):
