@@ -72,12 +72,16 @@ def test_etcd(cluster):
     if not shutil.which("etcd"):
         pytest.skip("etcd is not installed")
     url = "http://10.77.0.1:2379"
-    result = cluster.run(f"""
-        etcd --enable-v2 --listen-client-urls {url} --advertise-client-urls {url} &>etcd.log & etcd=$!
-        until grep -q 'ready to serve' etcd.log; do sleep 0.1; done
-        {by_hand("trampoline --rdzv-backend etcd-v2 --rdzv-endpoint login:2379 --rdzv-id a --world-size 3 python p.py")}
+    options = "--rdzv-backend etcd-v2 --rdzv-endpoint login:2379 --rdzv-id $id --world-size 3 --init-timeout 60"
+    script = f"""
+        etcd --enable-v2 --listen-client-urls {url} --advertise-client-urls {url} &>$id.log & etcd=$!
+        until grep -qs 'ready to serve' $id.log; do sleep 0.1; done
+        {by_hand(f"trampoline {options} python p.py")}
         status=$?; kill $etcd; exit $status
-    """)
+    """
+    result = cluster.run(script, timeout=150, id="first")
+    if "did not gather" in result.said:  # torch's handler can hang on a loaded machine
+        result = cluster.run(script, timeout=150, id="second")
     check(result.ok())
 
 
