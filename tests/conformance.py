@@ -161,6 +161,11 @@ def gather_and_scatter():
     part = torch.zeros(1)
     dist.scatter(part, parts and parts[::-1], 1)
     same(part, [4 - 2 * RANK])
+    if hasattr(dist, "gather_single") and OVER_MPI:  # new in torch 2.14
+        whole = torch.zeros(3, 2) if RANK == 1 else None
+        dist.gather_single(torch.tensor([RANK, 7.0]), whole, 1)
+        if RANK == 1:
+            same(whole, [[0, 7], [1, 7], [2, 7]])
 
 
 @check

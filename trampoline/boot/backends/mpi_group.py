@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch.distributed as dist
@@ -61,6 +62,10 @@ class MpiGroup(PythonGroup):
     def completed(self) -> int:
         return self._runner.completed
 
+    def _get_backend(self, device: Any) -> Any:
+        """torch asks this for optional features, as in batch_isend_irecv."""
+        return SimpleNamespace(supports_coalescing=False, supports_splitting=False)
+
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Any:
         opts = opts or dist.AllreduceOptions()
         return self._run(opts.asyncOp, tensors, self._ops.all_reduce, _only(tensors), opts.reduceOp)
@@ -100,6 +105,10 @@ class MpiGroup(PythonGroup):
     def gather(self, outputs: list[Tensors], tensors: Tensors, opts: Any) -> Any:
         receives = _only(outputs) if opts.rootRank == self._ops.rank else {}
         return self._run(opts.asyncOp, list(receives), self._ops.exchange, {opts.rootRank: _only(tensors)}, receives)
+
+    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Any:
+        parts = list(self._ops.split(output)) if opts.rootRank == self._ops.rank else []
+        return self.gather([parts], [tensor], opts)
 
     def scatter(self, outputs: Tensors, parts: list[Tensors], opts: Any) -> Any:
         sends = _only(parts) if opts.rootRank == self._ops.rank else {}

@@ -11,7 +11,7 @@ from .base import PythonGroup
 
 # torch renamed several of these in 2.13, and calls whichever name it knows.
 _COLLECTIVES = """
-    allreduce allreduce_coalesced reduce broadcast gather scatter
+    allreduce allreduce_coalesced reduce broadcast gather gather_single scatter
     allgather allgather_coalesced all_gather_single _allgather_base
     all_gather_single_coalesced allgather_into_tensor_coalesced
     reduce_scatter reduce_scatter_single _reduce_scatter_base
