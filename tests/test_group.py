@@ -51,7 +51,8 @@ assert dist.get_backend(dist.new_group(backend="nccl")) == "gloo"
 
 def test_forked_workers_make_their_own_group(job):
     job.program(f"""{TORCH}
-import multiprocessing
+import multiprocessing, warnings
+warnings.simplefilter("ignore", DeprecationWarning)  # Python 3.12 warns of any fork beside threads
 def work(rank):
     forgot = not dist.is_initialized()
     dist.init_process_group("gloo", f"file://{{os.getcwd()}}/store{{RANK}}", rank=rank, world_size=3)

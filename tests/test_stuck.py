@@ -58,10 +58,10 @@ def test_a_bad_option_is_reported_once(cluster):
 def test_differing_versions_get_a_warning(cluster):
     cluster.write(
         "site/sitecustomize.py",
-        "import os\nif os.environ.get('RANK') == '1':\n    import torch\n    torch.__version__ = '2.8.0'",
+        "import os\nif os.environ.get('RANK') == '1':\n    import torch\n    torch.__version__ = '1.2.3'",
     )
     result = cluster.run("srun -N2 -n2 trampoline python -c pass", PYTHONPATH="site").ok()
-    assert result.said.count("different torch versions") == 1 and "2.8.0 for rank 1 on n02" in result.said
+    assert result.said.count("different torch versions") == 1 and "1.2.3 for rank 1 on n02" in result.said
 
 
 @pytest.mark.parametrize("backend", ["gloo", "mpi"])

@@ -3,6 +3,8 @@
 import ctypes
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -29,7 +31,8 @@ def start(handover: Handover, plan: Plan, link: Link, requests: "Requests") -> N
         _agree(store, handover, backend, gpu)
         link.phase("group")
         store.set_timeout(timedelta(seconds=options.timeout))
-        requests.make_default(backend, store, rank, size)
+        with quietly(backend):
+            requests.make_default(backend, store, rank, size)
         if backend == "gloo":
             torch.distributed.barrier()  # a rank that closed its sockets now would break a peer's connecting
         _wait_at_rank_0(store, rank, size)
@@ -39,6 +42,17 @@ def start(handover: Handover, plan: Plan, link: Link, requests: "Requests") -> N
         reason = str(error).partition("\n")[0]
         fix = f"check that nodes reach each other (rank 0 is at {plan.store_host}), or name another --interface"
         raise Problem(f"the {backend} group did not start: {reason}", fix) from error
+
+
+@contextmanager
+def quietly(backend: str) -> Iterator[None]:
+    """The gloo of torch 2.8 announces each new group on standard output, which belongs to the program."""
+    with ExitStack() as undo:
+        if "gloo" in backend and sys.__stdout__:
+            console = undo.enter_context(open(os.dup(1), "wb"))
+            undo.callback(os.dup2, console.fileno(), 1)
+            os.dup2(undo.enter_context(open(os.devnull, "wb")).fileno(), 1)
+        yield
 
 
 def select_gpu(torch: Any, slot: int) -> Any:

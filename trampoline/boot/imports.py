@@ -21,11 +21,25 @@ def import_torch(needed_for: str) -> Any:
     except (ImportError, OSError) as error:
         cause = f"{needed_for} needs torch, which {sys.executable} cannot import ({error})."
         raise Problem(cause, "install torch for that Python; a program without torch takes --no-dist-init") from None
-    # Under OMP_PROC_BIND, OpenMP pins this thread to one core, and loader workers would inherit that.
-    os.sched_setaffinity(0, cpus)
+    if os.sched_getaffinity(0) != cpus:
+        _unpin(cpus)
     if not torch.distributed.is_available():
         raise Problem(f"torch {torch.__version__} was built without torch.distributed.", "install another build")
     return torch
+
+
+def _unpin(cpus: set[int]) -> None:
+    """Under OMP_PROC_BIND, OpenMP pins this thread to one core, and loader workers would inherit that."""
+
+    def remember() -> None:
+        nonlocal cpus
+        cpus = os.sched_getaffinity(0)
+
+    def restore() -> None:
+        os.sched_setaffinity(0, cpus)
+
+    restore()
+    os.register_at_fork(before=remember, after_in_child=restore)  # LLVM's OpenMP pins each forked child again
 
 
 @contextmanager

@@ -1,8 +1,14 @@
 """Whether this rank has completed a collective lately."""
 
 import json
+import os
 import sys
 from contextlib import suppress
+
+
+def follow() -> None:
+    """Call before any group exists. torch 2.8 has its flight recorder off; this size is the later default."""
+    os.environ.setdefault("TORCH_FR_BUFFER_SIZE", os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE", "2000"))
 
 
 def mark() -> object:

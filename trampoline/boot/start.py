@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from ..options import Options
 from ..plan.apply import LIGHTNING, apply, lightning_prefers_slurm
 from ..plan.plan import Handover, Plan
-from . import group, logs, program
+from . import group, logs, program, progress
 from .backends.requests import Requests
 from .ending import Ending
 from .imports import after_import, import_torch
@@ -53,6 +53,8 @@ def _start_up(handover: Handover, link: Link, mpi: Mpi, ending: Ending) -> Plan:
     if lightning_prefers_slurm(handover.launcher, os.environ):
         for name in LIGHTNING:
             after_import(name, lambda: os.environ.pop("TORCHELASTIC_RUN_ID", None))
+    if options.stall_timeout:
+        progress.follow()
     with _without_collection():
         mpi.start()
         plan = handover.plan or _plan_over_mpi(handover, link, mpi)

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from ...errors import Problem
+from ..group import quietly
 from . import cases, plot
 from .share import gather, spread
 
@@ -62,7 +63,10 @@ def bench(settings: Settings, best_device: Any, host: str, show: Callable[[str],
     if settings.plot and dist.get_rank() == 0:
         plot.check(settings.plot)
     device = torch.device("cpu") if settings.device == "cpu" else best_device
-    groups = {name: dist.new_group(backend=name) for name in settings.compare or ()} or {dist.get_backend(): None}
+    groups = {} if settings.compare else {dist.get_backend(): None}
+    for name in settings.compare or ():
+        with quietly(name):
+            groups[name] = dist.new_group(backend=name)
     hosts = gather(host)
     rows = []
     if not settings.json:

@@ -3,7 +3,7 @@
 import os
 
 from ...plan.plan import Handover, Plan
-from ..group import default_backend, select_gpu
+from ..group import default_backend, quietly, select_gpu
 from ..imports import import_torch
 from ..mpi import Mpi
 
@@ -13,7 +13,9 @@ def run_tool(handover: Handover, plan: Plan, mpi: Mpi) -> None:
     torch = import_torch(f"trampoline {handover.tool['name']}")
     gpu = select_gpu(torch, plan.gpu_slot)
     if not torch.distributed.is_initialized():  # --no-dist-init: do as such a program would
-        torch.distributed.init_process_group(default_backend(gpu) if not handover.options.backend else None)
+        backend = handover.options.backend or default_backend(gpu)
+        with quietly(backend):
+            torch.distributed.init_process_group(backend)
     on_gpu = gpu is not None and torch.distributed.get_backend() != "gloo"
     device = gpu if on_gpu else torch.device("cpu")
     console = handover.fds.get("stdout", 1)  # results stay there under --log-dir
