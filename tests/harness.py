@@ -3,6 +3,7 @@
 import glob
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -48,6 +49,9 @@ for _ in {1..250}; do
   sleep 0.02
 done
 """
+
+# Open MPI 5's mpirun says this when its own remote shell starts faster than it expects.
+OPEN_MPI_RACE = re.compile(r".*plm:ssh: Warning: setpgid.*\n")
 
 
 @dataclass
@@ -138,7 +142,7 @@ class Job:
         if self.nodes:
             assert self.read("leftovers") == "", err
         assert not list(self.folder.glob(".trampoline*"))
-        return Result(process.returncode, out, err)
+        return Result(process.returncode, out, OPEN_MPI_RACE.sub("", err))
 
 
 @dataclass

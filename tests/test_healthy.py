@@ -23,6 +23,41 @@ def test_a_rank_ends_well_and_early(cluster, leave, early):
     assert len(cluster.run(RUN).quiet().rows) == 2
 
 
+@pytest.mark.parametrize(
+    "leave, status, said",
+    [("libc.exit(0)", 0, ""), ("libc.exit(3)", 3, "exited with status 3"), ("os.kill(os.getpid(), 9)", 137, "died")],
+)
+def test_a_rank_that_an_old_kernel_has_forgotten(cluster, leave, status, said):
+    """The watcher is held up until the rank is reaped, and lacks the ioctl of Linux 6.15."""
+    cluster.write(
+        "old/sitecustomize.py",
+        """
+        import fcntl
+        real = fcntl.ioctl
+        fcntl.ioctl = lambda fd, request, *rest: real(fd, 0 if request == 0xC040FF0B else request, *rest)
+        """,
+    )
+    cluster.program(f"""
+        import ctypes, subprocess
+        libc = ctypes.CDLL(None)
+        meet()
+        if RANK == 1:
+            if os.fork() == 0:
+                libc.exit(0)
+            os.wait()
+            watcher = subprocess.check_output(f"pgrep -P {{os.getpid()}} trampoline-eye".split(), text=True)
+            os.kill(int(watcher), signal.SIGSTOP)
+            with open("watcher", "w") as file:
+                file.write(watcher)
+            {leave}
+        {OUTLAST}
+    """)
+    wake = "wait_for watcher; while [[ -e /proc/$(<up1) ]]; do sleep 0.02; done; kill -CONT $(<watcher)"
+    result = cluster.run(f"({wake}) & {RUN}", PYTHONPATH="old")
+    assert result.status == status and said in result.said
+    assert ("rank 1 on n01 failed first" in result.said) == bool(status)
+
+
 def test_a_long_call_that_holds_the_gil(cluster):
     cluster.program("import ctypes; ctypes.PyDLL(None).sleep(5); show()")
     assert len(cluster.run(RUN).quiet().rows) == 3

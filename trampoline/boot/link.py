@@ -15,6 +15,7 @@ from typing import Any
 from ..errors import say
 from ..plan.plan import Handover, Plan
 from ..rollcall.wire import Channel, Message, encode
+from ..watch import exit_note
 from ..watch.spawn import reap
 from . import progress
 
@@ -47,6 +48,8 @@ class Link:
         self._dumping = False
         self._catching_crashes = False
         os.register_at_fork(after_in_child=self._forked)
+        if "note" in self._fds:
+            exit_note.write_at_exit(self._fds.pop("note"))
         if "watcher" in self._fds:
             self._channel = Channel(socket.socket(fileno=self._fds.pop("watcher")))
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # signals are the program's

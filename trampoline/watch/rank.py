@@ -1,5 +1,6 @@
 """A rank's process, as its watcher sees it. The watcher is its child, so `wait` is of no use."""
 
+import ctypes
 import fcntl
 import os
 import re
@@ -9,18 +10,18 @@ from contextlib import suppress
 
 from ..files import read_text
 from ..launchers.process import stat
+from . import exit_note
 from .record import End
 
 _PF_EXITING = 0x4
+_SYS_PIDFD_OPEN = 434  # conda's Python has no os.pidfd_open
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 0x8
 
 
 class Rank:
-    def __init__(self, pid: int) -> None:
-        self._pid = pid
-        self._pidfd = -1
-        with suppress(OSError, AttributeError):
-            self._pidfd = os.pidfd_open(pid)
+    def __init__(self, pid: int, note: int | None) -> None:
+        self._pid, self._note = pid, note
+        self._pidfd = ctypes.CDLL(None).syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0)))
 
     def is_gone(self) -> bool:
         return os.getppid() != self._pid
@@ -43,11 +44,12 @@ class Rank:
                 os.kill(self._pid, number)
 
     def end(self) -> End:
-        """How a dying rank ends. /proc tells until the launcher reaps it, and after that only Linux 6.15 on."""
+        """How a dying rank ends. /proc tells until the launcher reaps it, and Linux 6.15 on also after that."""
         fields = stat(self._pid)
         status = int(fields[49]) if len(fields) > 49 else self._reaped_status()
         if status is None:
-            return End("vanished", 128 + signal.SIGKILL)
+            noted = None if self._note is None else exit_note.read(self._note)
+            return End("vanished", 128 + signal.SIGKILL) if noted is None else End("exit", noted)
         if os.WIFSIGNALED(status):
             return End("signal", 128 + os.WTERMSIG(status))
         return End("exit", os.WEXITSTATUS(status))

@@ -14,11 +14,13 @@ from ..rollcall.client import Stopped
 from ..rollcall.layout import Seat
 from ..rollcall.loop import Loop
 from ..rollcall.wire import Channel, Message
-from . import stacks, verdict
+from . import exit_note, stacks, verdict
 from .rank import Rank
 from .record import End
 from .spawn import PARENT_DIED, signal_on_parent_death, spawn, unblock
 from .uplink import Uplink
+
+_SUMMARY_WAIT = 0.75  # seconds in which the hub's summary of a death reaches mpiexec
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Post:
     rank: int
     host: str
     step: str | None  # Slurm's JOB.STEP
+    # Hydra kills the job, and drops its output, the moment a rank's PMI socket closes. So the watcher holds it too.
+    pmi_fd: int | None
     joined: tuple[Channel, Seat] | None
     # Where MPI carries the hub's addresses, the watcher answers the roll call once boot has them.
     join: Callable[[str], tuple[Channel, Seat, Plan]] | None = None
@@ -36,12 +40,13 @@ def start(post: Post) -> tuple[int, dict[str, int]]:
     """The watcher's pid, and boot's ends of the connections to it."""
     ours, theirs = socket.socketpair()
     dumps, dump_here = os.pipe()
-    pid = os.getpid()
-    keep = [ours.fileno(), dumps, *([post.joined[0].fileno()] if post.joined else [])]
-    watcher = spawn("trampoline-eye", lambda: Watcher(post, Rank(pid), Channel(ours), dumps).run(), keep)
+    pid, note = os.getpid(), exit_note.create()
+    held = [ours.fileno(), dumps, note, post.pmi_fd, post.joined[0].fileno() if post.joined else None]
+    keep = [fd for fd in held if fd is not None]
+    watcher = spawn("trampoline-eye", lambda: Watcher(post, Rank(pid, note), Channel(ours), dumps).run(), keep)
     ours.close()
     os.close(dumps)
-    return watcher, {"watcher": theirs.detach(), "dumps": dump_here}
+    return watcher, {"watcher": theirs.detach(), "dumps": dump_here} | ({} if note is None else {"note": note})
 
 
 class Watcher:
@@ -130,7 +135,9 @@ class Watcher:
     def _look_at_rank(self) -> None:
         if self._rank.is_gone():
             self._report(self._death())
-            if not self._cancels:
+            if self._post.pmi_fd is not None and self._end and self._end.status:
+                self._loop.after(_SUMMARY_WAIT, self._loop.stop)
+            elif not self._cancels:
                 self._loop.stop()
 
     def _death(self) -> End:
