@@ -84,7 +84,7 @@ class Result:
         return self
 
     def quiet(self):
-        assert self.ok().err == ""
+        assert self.ok().err == "", self.err
         return self
 
     def refused(self, *words, status=None):

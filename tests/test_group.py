@@ -112,6 +112,8 @@ class Model(pl.LightningModule):
         if self.global_step == 2:
             mark(f"up{RANK}")
             show(size=self.trainer.world_size, environment=type(self.trainer.strategy.cluster_environment).__name__)
+            if steps > 100:  # Lightning saves inside its handler, and deadlocks if a rank is then in backward
+                wait_for("requeued")
         time.sleep(0.05)
         return self.layer(batch).square().mean()
     def configure_optimizers(self):
@@ -137,6 +139,7 @@ def test_lightning_keeps_its_checkpoint_and_requeue(cluster, command):
         wait_for up0 up1
         scancel --signal=USR1 1
         until scontrol show job 1 | grep -q Restarts=1; do sleep 0.1; done
+        touch requeued
         scancel 1
         while ps -C python >/dev/null; do sleep 0.1; done
         """,
