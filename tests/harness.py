@@ -50,8 +50,8 @@ for _ in {1..250}; do
 done
 """
 
-# Open MPI 5's mpirun says this when its own remote shell starts faster than it expects.
-OPEN_MPI_RACE = re.compile(r".*plm:ssh: Warning: setpgid.*\n")
+# Launchers say these now and then: Open MPI 5 in a race with its own shell, and srun while the last job is cleared.
+CHATTER = re.compile(r"(.*plm:ssh: Warning: setpgid|srun: job \d+ (queued and waiting|has been allocated)).*\n")
 
 
 @dataclass
@@ -142,7 +142,7 @@ class Job:
         if self.nodes:
             assert self.read("leftovers") == "", err
         assert not list(self.folder.glob(".trampoline*"))
-        return Result(process.returncode, out, OPEN_MPI_RACE.sub("", err))
+        return Result(process.returncode, out, CHATTER.sub("", err))
 
 
 @dataclass
