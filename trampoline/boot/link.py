@@ -21,6 +21,7 @@ from . import progress
 
 _VERDICT_WAIT = 10.0  # seconds that an ending rank waits for the hub's answer
 _PROBE_WAIT = 2.0
+_DRAIN = 0.25  # once a task has died of SIGKILL, srun drops what is written just before the last one ends
 
 
 def flush() -> None:
@@ -164,12 +165,14 @@ class Link:
                 self._reply_came.release()
 
     def _heard(self, message: Message) -> None:
+        if message["type"] in ("failed", "exit"):
+            flush()  # mpirun may be about to kill this rank
+            time.sleep(_DRAIN)
         if message["type"] == "exit":
             flush()
             self.on_stop(self.failed_status or 1)
         if message["type"] == "failed":
             self.failed_status = message["status"]
-            flush()  # mpirun is about to kill this rank
         self._answer(message)
 
     def _forked(self) -> None:
