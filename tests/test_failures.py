@@ -152,11 +152,15 @@ def test_the_watch_moves_when_the_hubs_node_is_done(cluster):
 
 
 @pytest.mark.parametrize("culprit", [0, 2])
-def test_a_rank_killed_together_with_its_helpers(cluster, culprit):
+@pytest.mark.parametrize("others", WAITS)
+def test_a_rank_killed_together_with_its_helpers(cluster, others, culprit):
     """As when Slurm clears a node whose last task has died."""
     helpers = "open(f'/proc/self/task/{os.getpid()}/children').read().split()"
-    cluster.program(failing(culprit, f"[os.kill(int(pid), 9) for pid in [*{helpers}, os.getpid()]]"))
-    check_summary(cluster.run(f"{SRUN} {BARE} --grace 0 python p.py"), culprit, 137, "SIGKILL")
+    imports, wait, start = WAITS[others]
+    cluster.program(failing(culprit, f"[os.kill(int(pid), 9) for pid in [*{helpers}, os.getpid()]]", wait, imports))
+    result = cluster.run(f"{start} --grace 0 python p.py")
+    check_summary(result, culprit, 137, "SIGKILL")
+    assert all(f"unflushed {rank}" in result.out for rank in range(3) if rank != culprit)
 
 
 def test_a_forked_child_does_not_hide_a_death(cluster):

@@ -81,16 +81,17 @@ class Uplink:
         self._heard({"type": "dismissed"})
 
     def _lost(self, error: OSError) -> None:
+        if isinstance(error, ConnectionError) and not self._settled:
+            # A dying rank takes a moment to let go of its beacon. Meanwhile the hub counts as up,
+            # so a rank whose collective has broken waits for the verdict.
+            return self._loop.after(0.5, self._probe)
         self._channel = None
-        if self._settled:
-            return
-        if isinstance(error, ConnectionError):
-            self._loop.after(0.5, self._probe)  # a dying rank takes a moment to let go of its beacon
-        else:
+        if not self._settled:
             self._fail(End("lost", 1))
 
     def _probe(self) -> None:
         """The hub is dead. Whether its rank is too shows at the port that this rank holds."""
+        self._channel = None
         if self._beacon and "signalled" not in self._standing:
             try:
                 socket.create_connection(self._beacon, timeout=1).close()
