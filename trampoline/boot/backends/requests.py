@@ -1,4 +1,4 @@
-"""Calls of `init_process_group` and `new_group`: the wrapper's own, and the program's."""
+"""The calls of torch.distributed that the wrapper steps into, such as `init_process_group` and `new_group`."""
 
 import functools
 import inspect
@@ -15,6 +15,8 @@ from ..link import Link
 from ..mpi import Mpi
 from .names import Names
 
+_ON_A_GPU = ("nccl", "xccl")
+
 
 class Requests:
     def __init__(self, options: Options, link: Link, mpi: Mpi, abort: Callable[[Problem], object]) -> None:
@@ -29,18 +31,11 @@ class Requests:
         dist = self._dist = sys.modules["torch.distributed"]
         if not dist.is_available():
             return
-        handlers = {
-            "init_process_group": self._init,
-            "new_group": self._new_group,
-            "get_backend": self._backend,
-        }
-        for name, handler in handlers.items():
-            real = self._real[name] = getattr(dist, name)
-            stand_in = _by_keyword(real, handler)
-            for module in ("", ".distributed_c10d", ".device_mesh"):
-                namespace = getattr(sys.modules.get(f"torch.distributed{module}"), "__dict__", {})
-                if namespace.get(name) is real:
-                    namespace[name] = stand_in
+        self._handle("init_process_group", self._init)
+        self._handle("new_group", self._new_group)
+        self._handle("get_backend", self._backend)
+        if self._options.round_robin > 1:
+            self._handle("batch_isend_irecv", self._batch)
         os.register_at_fork(after_in_child=self._forked)
 
     def prepare(self, backend: str) -> None:
@@ -53,6 +48,19 @@ class Requests:
         self._real["init_process_group"](name, store=store, rank=rank, world_size=size, timeout=timeout)
         sys.excepthook = hook
         self._ours = self._dist.group.WORLD
+        if backend in _ON_A_GPU:
+            self._handle("barrier", self._barrier)
+
+    def _handle(self, name: str, handler: Callable[[dict[str, Any]], Any]) -> None:
+        real = self._real[name] = getattr(self._dist, name)
+        stand_in = _by_keyword(real, handler)
+        for module in ("", ".distributed_c10d", ".device_mesh"):
+            namespace = getattr(sys.modules.get(f"torch.distributed{module}"), "__dict__", {})
+            if namespace.get(name) is real:
+                namespace[name] = stand_in
+
+    def _is_still_ours(self) -> bool:
+        return self._ours is not None and self._ours is self._dist.group.WORLD
 
     def _init(self, call: dict[str, Any]) -> Any:
         asked = str(call.get("backend") or "").lower()
@@ -68,7 +76,7 @@ class Requests:
         call["backend"] = self._names.for_default_group(backend) or None
         if "mpi" in (asked, backend) and call.get("store") is None and call.get("world_size", 1) < 1:
             call.update(rank=-1, world_size=-1)  # torch's own mpi ignores both, so programs pass zeros
-        if self._ours is not None and self._ours is self._dist.group.WORLD:
+        if self._is_still_ours():
             if self._dist.get_backend() == "smddp" and backend in ("", "smddp"):
                 return None  # it cannot be started a second time
             self._ours = None
@@ -86,6 +94,31 @@ class Requests:
     def _backend(self, call: dict[str, Any]) -> Any:
         return self._names.public(self._real["get_backend"](**call))
 
+    def _barrier(self, call: dict[str, Any]) -> Any:
+        """torch would guess the device from the global rank, which is wrong on uneven and cyclic layouts.
+
+        Binding the group to a device would connect it at once, and forbid the program any other device.
+        """
+        import threading
+
+        import torch
+
+        on = call.get("group")
+        if (
+            call.get("device_ids") is None
+            and self._is_still_ours()
+            and threading.current_thread() is threading.main_thread()  # on others, device 0 is current
+            and on != self._dist.GroupMember.NON_GROUP_MEMBER
+            and self._dist.get_backend(on) in _ON_A_GPU
+        ):
+            call["device_ids"] = [torch.accelerator.current_device_index()]
+        return self._real["barrier"](**call)
+
+    def _batch(self, call: dict[str, Any]) -> Any:
+        from .round_robin import on_first_member
+
+        return self._real["batch_isend_irecv"](list(map(on_first_member, call["p2p_op_list"])))
+
     def _adjusted(self, call: dict[str, Any]) -> dict[str, Any]:
         if call.get("timeout") is None and self._options.timeout != Options.timeout:
             call["timeout"] = timedelta(seconds=self._options.timeout)
@@ -95,7 +128,7 @@ class Requests:
 
     def _forked(self) -> None:
         """A child forgets the wrapper's group. A loader worker keeps it: datasets shard by `get_rank()`."""
-        if self._ours is None or self._ours is not self._dist.group.WORLD:
+        if not self._is_still_ours():
             return
         group.abandon()
         frame: Any = sys._getframe()

@@ -33,7 +33,8 @@ class RoundRobin(PythonGroup):
     def barrier(self, *args: Any, **kwargs: Any) -> Any:
         """A barrier follows all earlier work, on whichever member that runs."""
         for member in self.members[1:]:
-            member.barrier(*args, **kwargs).wait()
+            if work := member.barrier(*args, **kwargs):  # NCCL returns none from a blocking call
+                work.wait()
         return self.members[0].barrier(*args, **kwargs)
 
     @property
@@ -55,6 +56,14 @@ for _name in _COLLECTIVES.split():
     _forward(_name, lambda group: next(group.turns))
 for _name in _ON_THE_FIRST.split():
     _forward(_name, lambda group: group.members[0])
+
+
+def on_first_member(transfer: Any) -> Any:
+    """torch batches sends and receives only on a native group. One by one, a ring of them deadlocks under NCCL."""
+    if not isinstance(transfer.group, RoundRobin):
+        return transfer
+    first = transfer.group.members[0]
+    return c10d.P2POp(transfer.op, transfer.tensor, group=first, tag=transfer.tag, group_peer=transfer.group_peer)
 
 
 def create(name: str, backend: str, count: int, store: Any, rank: int, size: int, timeout: timedelta) -> RoundRobin:
