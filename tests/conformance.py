@@ -1,6 +1,6 @@
 """Holds the default group to values that are worked out by hand. For three ranks.
 
-Each check prints its name when it has passed. The argument is the family of the backend: gloo or mpi.
+Each check prints its name when it has passed. The arguments are the backend's family (gloo, nccl or mpi) and a device.
 """
 
 import sys
@@ -14,7 +14,8 @@ from torch.distributed import ReduceOp
 warnings.simplefilter("ignore", FutureWarning)  # some names here are the ones that torch 2.8 also has
 
 RANK = dist.get_rank()
-OVER_MPI = sys.argv[1] == "mpi"
+FAMILY, DEVICE = sys.argv[1:]
+OVER_MPI, OVER_NCCL = FAMILY == "mpi", FAMILY == "nccl"
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INTEGERS = (torch.int8, torch.uint8, torch.int32, torch.int64)
 CHECKS = []
@@ -46,7 +47,7 @@ def strided(values, dtype=torch.float32):
 def reduce_ops():
     # The ranks hold [1, 6], [2, 3] and [3, 6].
     results = {"SUM": [6, 15], "PRODUCT": [6, 108], "MIN": [1, 3], "MAX": [3, 6]}
-    bitwise = {"BAND": [0, 2], "BOR": [3, 7], "BXOR": [0, 3]}
+    bitwise = {"BAND": [0, 2], "BOR": [3, 7], "BXOR": [0, 3]} if not OVER_NCCL else {}
     for dtype in FLOATS + INTEGERS:
         average = {"AVG": [2, 5]} if OVER_MPI else {}
         for name, expected in (results | average | (bitwise if dtype in INTEGERS else {})).items():
@@ -176,6 +177,8 @@ def send_and_recv():
     for work in dist.batch_isend_irecv(ring):
         work.wait()
     same(tensor.unique(), [before])
+    if OVER_NCCL:  # it has no tags, and receives from no unnamed rank
+        return
     one = torch.zeros(1)
     if RANK == 2:
         for work in [dist.isend(one + tag, 0, tag=tag) for tag in (5, 6)]:
@@ -277,7 +280,7 @@ def device_mesh():
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor import DTensor, Partial, Shard
 
-    mesh = init_device_mesh("cpu", (3,))
+    mesh = init_device_mesh(DEVICE, (3,))
     partial = DTensor.from_local(torch.arange(3.0), mesh, [Partial()])
     same(partial.redistribute(mesh, [Shard(0)]).full_tensor(), [0, 3, 6])
 
@@ -299,6 +302,8 @@ def beside_the_programs_mpi():
         same(tensor, [3])
 
 
+if DEVICE != "cpu":
+    torch.set_default_device(DEVICE)
 for function in CHECKS:
     function()
     print(function.__name__)

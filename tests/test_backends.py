@@ -25,7 +25,7 @@ def srun(cluster, name, rest, **variables):
 )
 def test_conformance(cluster, name, backend, more):
     family = "gloo" if backend == "gloo" else "mpi"
-    result = srun(cluster, name, f"--backend {backend} {more} -- python {CONFORMANCE} {family}").quiet()
+    result = srun(cluster, name, f"--backend {backend} {more} -- python {CONFORMANCE} {family} cpu").quiet()
     assert result.out.count(f"backend {backend} 14") == 3
 
 
@@ -167,6 +167,27 @@ def test_smddp_is_the_default_under_its_launcher(job):
     marker = {"SMDATAPARALLEL_USE_SINGLENODE": "1"}
     assert job.run("mpiexec -n 2 trampoline python p.py", **marker).quiet().column("backend") == ["smddp"] * 2
     job.run("trampoline --round-robin 2 python p.py", **marker).refused("no second group")
+
+
+@pytest.mark.parametrize(
+    "use, works",
+    [
+        ("dist.init_process_group('gloo'); dist.barrier()", True),
+        ("dist.barrier(dist.new_group(backend='gloo'))", True),
+        ("assert dist.get_rank() == RANK", True),
+        ("dist.init_process_group()", False),
+        ("dist.barrier()", False),
+        ("dist.all_gather_object([None] * 2, RANK)", False),
+        ("torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))", False),
+    ],
+)
+def test_ranks_with_different_defaults(cluster, use, works):
+    """As when one node lacks a GPU. That stops only a program that uses the default."""
+    cluster.write(SMDDP, plugin("smddp"))
+    cluster.program(f"{TORCH}{use}; show()")
+    marker = "[ $SLURM_PROCID = 0 ] || export SMDATAPARALLEL_USE_SINGLENODE=1"
+    result = cluster.run(f"srun -N2 -n2 sh -c '{marker}; exec trampoline python p.py'")
+    assert len((result.quiet() if works else result.refused("same kind of device")).rows) == 2 * works
 
 
 def test_device_map(job):

@@ -28,12 +28,14 @@ def start(handover: Handover, plan: Plan, link: Link, requests: "Requests") -> N
     link.phase("store")
     try:
         store = _connect(handover, plan)
-        _agree(store, handover, backend, gpu)
+        objection = _agree(store, handover, backend, gpu)
+        if objection and (options.backend or handover.tool):  # else the program may yet ask for another backend
+            raise Problem(objection)
         link.phase("group")
         store.set_timeout(timedelta(seconds=options.timeout))
         with quietly(backend):
-            requests.make_default(backend, store, rank, size)
-        if backend == "gloo":
+            requests.make_default(backend, store, rank, size, objection)
+        if backend == "gloo" and not objection:
             torch.distributed.barrier()  # a rank that closed its sockets now would break a peer's connecting
         _wait_at_rank_0(store, rank, size)
     except Problem:
@@ -99,27 +101,34 @@ def _connect(handover: Handover, plan: Plan) -> Any:
     return store
 
 
-def _agree(store: Any, handover: Handover, backend: str, gpu: Any) -> None:
-    """Meet, so that --timeout does not have to cover a slow import, and refuse what could only hang."""
+def _agree(store: Any, handover: Handover, backend: str, gpu: Any) -> str:
+    """Meet, so that --timeout does not have to cover a slow import. Returns why the group could not work, if so."""
     import torch
 
     me = f"rank {handover.rank} on {handover.node}"
+    try:
+        _claim_backend(store, backend, me)
+        if gpu and gpu.type == "cuda" and "nccl" in backend and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") != "1":
+            claim_gpu(store, str(torch.cuda.get_device_properties(gpu).uuid), handover.node, me)
+    except Problem as problem:
+        store.set("trampoline/objection", str(problem))
+    if store.add("trampoline/arrived", 1) == handover.size:
+        store.set("trampoline/verdict", store.compare_set("trampoline/objection", "", ""))
+    return str(store.get("trampoline/verdict").decode())
+
+
+def _claim_backend(store: Any, backend: str, me: str) -> None:
     theirs, _, who = store.compare_set("trampoline/backend", "", f"{backend} {me}").decode().partition(" ")
     if theirs != backend:
-        cause = f"it would use {backend}, but {who} would use {theirs}: they do not see the same kind of device."
+        cause = f"{me} would use {backend}, but {who} would use {theirs}: they do not see the same kind of device."
         raise Problem(cause, "give every rank a GPU, or pass --backend gloo")
-    if gpu and gpu.type == "cuda" and "nccl" in backend and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") != "1":
-        claim_gpu(store, str(torch.cuda.get_device_properties(gpu).uuid), handover.node, me)
-    if store.add("trampoline/arrived", 1) == handover.size:
-        store.set("trampoline/all arrived", "")
-    store.wait(["trampoline/all arrived"])
 
 
 def claim_gpu(store: Any, uuid: str, node: str, me: str) -> None:
     """Under cgroups every mask reads "0", so only the UUID tells two GPUs apart."""
     owner = store.compare_set(f"trampoline/gpu/{node}/{uuid}", "", me).decode()
     if owner != me:
-        cause = f"it has the same GPU as {owner} ({uuid}), which NCCL refuses."
+        cause = f"{me} has the same GPU as {owner} (GPU-{uuid}), which NCCL refuses."
         raise Problem(cause, "start one rank for each GPU, or pass --backend gloo or --no-dist-init")
 
 

@@ -2,6 +2,17 @@
 
 import torch.distributed as dist
 
+# torch renamed several of these in 2.13, and calls whichever name it knows.
+COLLECTIVES = """
+    allreduce allreduce_coalesced reduce broadcast gather gather_single scatter
+    allgather allgather_coalesced all_gather_single _allgather_base
+    all_gather_single_coalesced allgather_into_tensor_coalesced
+    reduce_scatter reduce_scatter_single _reduce_scatter_base
+    reduce_scatter_single_coalesced reduce_scatter_tensor_coalesced
+    alltoall all_to_all_single alltoall_base
+""".split()  # noqa: SIM905
+TRANSFERS = ("send", "recv", "recv_anysource")
+
 
 class PythonGroup(dist.ProcessGroup):
     """torch keeps a group's names in its native backends, and this kind of group has none."""

@@ -38,6 +38,11 @@ class Names:
 
         return self._register(f"round_robin_{len(self._public)}", backend, partial(create, name, backend, count))
 
+    def unusable(self, backend: str, objection: str) -> str:
+        from .unusable import Unusable
+
+        return self._register("unusable", backend, partial(Unusable, objection))
+
     def resolve(self, backend: str) -> str:
         """`backend` is a name or a device map, such as "cpu:gloo,cuda:nccl"."""
         parts = {part.rpartition(":")[2] for part in backend.split(",")}

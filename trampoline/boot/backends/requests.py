@@ -26,6 +26,7 @@ class Requests:
         self._real: dict[str, Any] = {}
         self._ours: Any = None  # the wrapper's group, until the program replaces it
         self._overruled: str | None = None  # the program's backend, where --backend won
+        self._objection = ""  # to the backend of the wrapper's group
 
     def intercept(self) -> None:
         dist = self._dist = sys.modules["torch.distributed"]
@@ -41,10 +42,12 @@ class Requests:
     def prepare(self, backend: str) -> None:
         self._names.for_default_group(backend)
 
-    def make_default(self, backend: str, store: Any, rank: int, size: int) -> None:
+    def make_default(self, backend: str, store: Any, rank: int, size: int, objection: str) -> None:
+        """With an `objection`, any use of the group raises it."""
+        self._objection = objection
         hook = sys.excepthook  # torch's would put "[rank0]:" before each line of a traceback
         timeout = timedelta(seconds=self._options.timeout)
-        name = self._names.for_default_group(backend)
+        name = self._names.unusable(backend, objection) if objection else self._names.for_default_group(backend)
         self._real["init_process_group"](name, store=store, rank=rank, world_size=size, timeout=timeout)
         sys.excepthook = hook
         self._ours = self._dist.group.WORLD
@@ -77,6 +80,8 @@ class Requests:
         if "mpi" in (asked, backend) and call.get("store") is None and call.get("world_size", 1) < 1:
             call.update(rank=-1, world_size=-1)  # torch's own mpi ignores both, so programs pass zeros
         if self._is_still_ours():
+            if self._objection and backend in ("", "nccl") and call.get("world_size", -1) in (-1, self._ours.size()):
+                raise Problem(self._objection)
             if self._dist.get_backend() == "smddp" and backend in ("", "smddp"):
                 return None  # it cannot be started a second time
             self._ours = None

@@ -7,19 +7,7 @@ from typing import Any
 
 from torch.distributed import distributed_c10d as c10d
 
-from .base import PythonGroup
-
-# torch renamed several of these in 2.13, and calls whichever name it knows.
-_COLLECTIVES = """
-    allreduce allreduce_coalesced reduce broadcast gather gather_single scatter
-    allgather allgather_coalesced all_gather_single _allgather_base
-    all_gather_single_coalesced allgather_into_tensor_coalesced
-    reduce_scatter reduce_scatter_single _reduce_scatter_base
-    reduce_scatter_single_coalesced reduce_scatter_tensor_coalesced
-    alltoall all_to_all_single alltoall_base
-"""
-# Only two ranks see these, so a turn taken here would put them out of step with the rest.
-_ON_THE_FIRST = "send recv recv_anysource monitored_barrier"
+from .base import COLLECTIVES, TRANSFERS, PythonGroup
 
 _serial = itertools.count()
 
@@ -52,9 +40,10 @@ def _forward(name: str, choose: Callable[[RoundRobin], Any]) -> None:
     setattr(RoundRobin, name, method)
 
 
-for _name in _COLLECTIVES.split():
+for _name in COLLECTIVES:
     _forward(_name, lambda group: next(group.turns))
-for _name in _ON_THE_FIRST.split():
+# Only two ranks see a transfer, so a turn taken there would put them out of step with the rest.
+for _name in (*TRANSFERS, "monitored_barrier"):
     _forward(_name, lambda group: group.members[0])
 
 
