@@ -5,8 +5,9 @@ BIN := $(CURDIR)/.venv/bin
 
 .PHONY: demo test lint
 
+# gloo, because NCCL would need two GPUs.
 demo: .venv/installed
-	$(BIN)/mpiexec -n 2 $(BIN)/trampoline -- $(BIN)/python examples/train.py
+	$(BIN)/mpiexec -n 2 $(BIN)/trampoline --backend gloo -- $(BIN)/python examples/train.py
 
 test: .venv/installed-for-tests .envs/openmpi5/bin/mpirun
 	$(BIN)/pytest $(PYTEST_ARGS)
