@@ -1,8 +1,12 @@
 import os
+import re
 import shutil
+import subprocess
+import sys
 
 import pytest
-from harness import Job
+import torch
+from harness import NO_GPU, TRAIN, Job
 
 
 def pytest_addoption(parser):
@@ -32,3 +36,17 @@ def cluster(tmp_path):
     if os.geteuid():
         pytest.skip("the test cluster needs root")
     return Job(tmp_path, nodes=3)
+
+
+@pytest.fixture(scope="session")
+def check_weights(tmp_path_factory):
+    """Holds a run of the example to what one process reaches on the CPU."""
+    path = tmp_path_factory.mktemp("alone") / "weights.pt"
+    subprocess.run([sys.executable, TRAIN, "--save", path], env=os.environ | NO_GPU, check=True, timeout=120)
+
+    def check(job, output, ranks):
+        losses = [float(loss) for loss in re.findall(rf"loss (\S+)  ranks {ranks}", output)]
+        assert len(losses) == 6 and losses[-1] < losses[0] / 5
+        torch.testing.assert_close(torch.load(job.folder / "weights.pt", map_location="cpu"), torch.load(path))
+
+    return check

@@ -17,6 +17,7 @@ ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
 TRAIN = ROOT / "examples" / "train.py"
 BARE = "trampoline --no-dist-init --no-mpi-init"
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}  # only test_gpu.py uses one
 
 # `show` prints one JSON line in one write, and `mark` and `wait_for` order events between processes.
 KIT = """
@@ -99,6 +100,7 @@ class Result:
 class Job:
     def __init__(self, folder, nodes=0):
         self.folder, self.nodes = folder, nodes
+        self.gpus = NO_GPU
         self.write("kit.py", KIT)
 
     def write(self, name, text):
@@ -121,6 +123,7 @@ class Job:
             "PATH": f"{BIN}:/usr/bin:/bin:/usr/sbin",
             "HOME": str(self.folder),
             "LANG": "C.UTF-8",
+            **self.gpus,
             "OMPI_ALLOW_RUN_AS_ROOT": "1",
             "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
             **variables,

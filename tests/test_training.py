@@ -1,28 +1,13 @@
 """The example trains to the same weights under every launcher, and from every kind of installation."""
 
-import re
 import shutil
 import subprocess
 import sys
 
 import pytest
-import torch
 from harness import BIN, LIBRARIES, ROOT, SRUN_MPI, TRAIN, library
 
 TRAINING = f"trampoline -- {BIN}/python {TRAIN} --save weights.pt"
-
-
-@pytest.fixture(scope="module")
-def check_weights(tmp_path_factory):
-    path = tmp_path_factory.mktemp("alone") / "weights.pt"
-    subprocess.run([sys.executable, TRAIN, "--save", path], check=True, timeout=120)
-
-    def check(job, output, ranks):
-        losses = [float(loss) for loss in re.findall(rf"loss (\S+)  ranks {ranks}", output)]
-        assert len(losses) == 6 and losses[-1] < losses[0] / 5
-        torch.testing.assert_close(torch.load(job.folder / "weights.pt"), torch.load(path))
-
-    return check
 
 
 def test_srun(cluster, check_weights):
