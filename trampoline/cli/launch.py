@@ -135,8 +135,7 @@ def _hand_over(
     fds, helpers = attendance.fds, []
     if watch:
         step = identity.run_id if identity.launcher == "slurm" else None
-        pmi_fd = os.environ.get("PMI_FD", "") if (identity.launcher, identity.pmi) == ("hydra", "pmi") else ""
-        held = int(pmi_fd) if pmi_fd.isdecimal() else None
+        held = identity.pmi_fd if (identity.launcher, identity.pmi) == ("hydra", "pmi") else None
         pid, ends = watcher.start(watcher.Post(options, identity.rank, identity.node, step, held, joined, join))
         fds |= ends | ({"hub": joined[0].socket.detach()} if joined else {})
         helpers = [pid, *filter(None, [attendance.hub_pid])]

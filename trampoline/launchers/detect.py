@@ -71,7 +71,7 @@ def _read(launcher: Launcher, context: Context) -> Identity:
         cause = f"{launcher.marker} points to the launcher {launcher.name}, but {launcher.rank} is not set."
         raise Problem(cause, "name the right launcher with --launcher", 2)
     values = {field: number(env, name, low=int("size" in field)) for field, name in sources.items()}
-    spent = launcher.pmi == "pmi" and not context.pmi_open and "PMI_PORT" not in env
+    spent = launcher.pmi == "pmi" and context.pmi_fd is None and "PMI_PORT" not in env
     identity = Identity(
         launcher.name,
         context.host,
@@ -82,6 +82,7 @@ def _read(launcher: Launcher, context: Context) -> Identity:
         key=" ".join(env.get(name, "") for name in launcher.key.split()),
         hub_host=env.get(first_set(launcher.master), "").strip() or None,
         pmi=None if spent else launcher.pmi,
+        pmi_fd=context.pmi_fd,
         sources=sources,
     )
     return launcher.refine(identity, context) if launcher.refine else identity

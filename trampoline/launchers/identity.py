@@ -20,6 +20,7 @@ class Identity:
     hub_host: str | None = None
     is_hub: bool | None = None  # None: the hub is rank 0
     pmi: str | None = None  # "pmi", "pmix" or "cray": how MPI_Init can reach the launcher
+    pmi_fd: int | None = None
     tasks: Mapping[str, int] = field(default_factory=dict)  # ranks on each node, where the launcher says
     sources: Mapping[str, str] = field(default_factory=dict)
     warning: str = ""

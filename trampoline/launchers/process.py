@@ -20,7 +20,7 @@ class Context:
     host: str = "localhost"
     lineage: tuple[Process, ...] = ()  # this process, its parent, and so on
     terminal_group: str | None = None  # this process's group, if it has a terminal
-    pmi_open: bool = False
+    pmi_fd: int | None = None  # if it is still open
 
 
 def observe(env: Mapping[str, str]) -> Context:
@@ -31,7 +31,7 @@ def observe(env: Mapping[str, str]) -> Context:
         lineage.append(Process(pid, _entries(pid, "cmdline"), names))
         pid = int(fields[1])
     group = None if stat(os.getpid())[4:5] == ["0"] else str(os.getpgrp())
-    return Context(env, socket.gethostname(), tuple(lineage), group, _is_open(env.get("PMI_FD", "")))
+    return Context(env, socket.gethostname(), tuple(lineage), group, _open_socket(env.get("PMI_FD", "")))
 
 
 def stat(pid: int) -> list[str]:
@@ -45,15 +45,15 @@ def _entries(pid: int, name: str) -> tuple[str, ...]:
     return ()
 
 
-def _is_open(fd: str) -> bool:
+def _open_socket(fd: str) -> int | None:
     """PMI_FD outlives its socket, which the launcher closes after one MPI_Finalize."""
     try:
         connection = socket.socket(fileno=int(fd))
     except (OSError, ValueError, OverflowError):
-        return False
+        return None
     try:
-        return bool(connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT))
+        is_open = bool(connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT))
     except OSError as error:
-        return isinstance(error, BlockingIOError)
-    finally:
-        connection.detach()
+        is_open = isinstance(error, BlockingIOError)
+    number = connection.detach()
+    return number if is_open else None

@@ -74,4 +74,4 @@ def _pmi(context: Context) -> str | None:
         return "pmix"
     if "PALS_APID" in env and plugin in ("", "cray_shasta"):
         return "cray"
-    return "pmi" if context.pmi_open else None
+    return None if context.pmi_fd is None else "pmi"
