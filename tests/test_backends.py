@@ -154,10 +154,10 @@ SMDDP = "smdistributed/dataparallel/torch/torch_smddp.py"
         (SMDDP, "smddp", "", True),
     ],
 )
-def test_backends_that_register_on_import(job, module, backend, flags, asks):
-    job.write(module, plugin(backend))
-    job.program(TORCH + f"dist.init_process_group('{backend}')" * asks + ALL_REDUCE)
-    result = job.run(f"mpiexec -n 2 trampoline {flags} -- python p.py").quiet()
+def test_backends_that_register_on_import(cluster, module, backend, flags, asks):
+    cluster.write(module, plugin(backend))
+    cluster.program(TORCH + f"dist.init_process_group('{backend}')" * asks + ALL_REDUCE)
+    result = cluster.run(f"srun -N2 -n2 --mpi=pmi2 trampoline {flags} -- python p.py").quiet()
     assert result.column("total") == [3, 3] and result.column("backend") == [backend] * 2
 
 

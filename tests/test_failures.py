@@ -64,6 +64,18 @@ def test_a_fault_under_mpirun(cluster, name, kind):
     check_summary(result, 2, result.status or "not 0", detail)
 
 
+@pytest.mark.parametrize("culprit", [0, 2])
+@pytest.mark.parametrize("kind", ["segfault", "kill"])
+def test_a_crash_under_slurms_pmix(cluster, kind, culprit):
+    """Slurm or Open MPI may end the step, and then choose its status."""
+    fault, _, detail = FAULTS[kind]
+    cluster.program(failing(culprit, fault, "MPI.COMM_WORLD.Barrier()", "from mpi4py import MPI"))
+    result = cluster.run(
+        f"{SRUN} --mpi=pmix trampoline --no-dist-init --grace 1 python p.py", **library("openmpi5").env
+    )
+    check_summary(result, culprit, result.status or "not 0", detail)
+
+
 @pytest.mark.parametrize("name", ["mpich", "openmpi5"])
 def test_a_save_after_a_broken_collective(cluster, name):
     cluster.program("""

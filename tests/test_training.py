@@ -58,7 +58,7 @@ def test_sbatch_templates(cluster, check_weights, template):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installed_elsewhere(job, check_weights, source):
+def test_installed_elsewhere(job, cluster, check_weights, source):
     """The wrapper's environment has no torch, and has PyPI's own `trampoline`, installed last."""
     leave_out = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
     shutil.copytree(ROOT, job.folder / "source", ignore=leave_out)
@@ -76,8 +76,8 @@ def test_installed_elsewhere(job, check_weights, source):
     """
     subprocess.run(["bash", "-ec", install], cwd=job.folder, check=True, timeout=600)
 
-    command = f"mpiexec -n 2 own/bin/trampoline -- {BIN}/python {TRAIN} --save weights.pt"
-    check_weights(job, job.run(command).quiet().out, 2)
+    command = f"srun -N2 -n2 own/bin/trampoline -- {BIN}/python {TRAIN} --save weights.pt"
+    check_weights(cluster, cluster.run(command).quiet().out, 2)
     theirs = "own/bin/python -c 'import trampoline; print(trampoline.trampoline.__name__)'"
     assert job.run(f"own/bin/python -m trampoline --no-dist-init -- {theirs}").quiet().out == "trampoline\n"
     hidden = job.run(f"own/bin/trampoline --no-dist-init -- {theirs}", PYTHONPATH="elsewhere")
