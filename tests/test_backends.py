@@ -190,6 +190,34 @@ def test_ranks_with_different_defaults(cluster, use, works):
     assert len((result.quiet() if works else result.refused("same kind of device")).rows) == 2 * works
 
 
+@pytest.mark.parametrize("members", [1, 2])
+def test_a_gpu_backends_barrier_is_told_its_device(job, members):
+    """One GPU cannot show which device is chosen. So this stand-in has a device 5, and returns no work, as NCCL."""
+    job.write(
+        "vendor.py",
+        """
+        import sys, torch, torch.distributed as dist
+        from trampoline.boot.backends.base import PythonGroup
+        seen = []
+        class Group(PythonGroup):
+            def barrier(self, opts):
+                seen.append(opts.device_ids)
+        dist.Backend.register_backend("vendor", lambda _, rank, size, __: Group("vendor", rank, size), devices=["cpu"])
+        sys.modules["_trampoline_boot.boot.backends.requests"]._ON_A_GPU += ("vendor",)
+        torch.accelerator.current_device_index = lambda: 5
+        """,
+    )
+    job.program(f"""{TORCH}import threading, vendor
+dist.barrier()
+dist.barrier(device_ids=[3])
+thread = threading.Thread(target=dist.barrier)
+thread.start(); thread.join()
+show(seen=vendor.seen[::{members}])
+""")
+    result = job.run(f"trampoline --import vendor --backend vendor --round-robin {members} python p.py")
+    assert result.quiet().column("seen") == [[[5], [3], []]]
+
+
 def test_device_map(job):
     job.program(ALL_REDUCE)
     result = job.run("mpiexec -n 2 trampoline --backend 'CPU:gloo, cuda:gloo' python p.py").quiet()
