@@ -145,6 +145,17 @@ def test_two_ranks_on_one_gpu(gpu, rest):
     assert "Duplicate GPU" not in result.err
 
 
+@pytest.mark.parametrize("late", [True, False])
+def test_an_allocator_setting_in_the_program(gpu, late):
+    gpu.program(f"""
+os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+{TORCH}one = torch.ones(1, device="cuda")
+show(kept=torch.cuda.memory_snapshot()[0]["is_expandable"])
+""")
+    result = gpu.run(f"trampoline {'' if late else '--no-dist-init'} python p.py").ok()
+    assert result.column("kept") == [not late] and ("PYTORCH_CUDA_ALLOC_CONF" in result.said) == late
+
+
 def test_a_node_without_a_gpu(gpu):
     gpu.program(f"{TORCH}dist.barrier()")
     start = "srun -N2 -n2 sh -c '[ $SLURM_PROCID = 0 ] || export CUDA_VISIBLE_DEVICES=; exec trampoline python p.py'"

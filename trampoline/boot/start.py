@@ -17,6 +17,9 @@ from .imports import after_import, import_torch
 from .link import Link
 from .mpi import Mpi
 
+_READ_BY_TORCH = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "OMP_NUM_THREADS")
+_READ_BY_CUDA = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "CUDA_LAUNCH_BLOCKING", "CUDA_DEVICE_ORDER")
+
 
 def main() -> None:
     if fd := os.environ.pop("_TRAMPOLINE_HANDLER", None):
@@ -60,9 +63,10 @@ def _start_up(handover: Handover, link: Link, mpi: Mpi, ending: Ending) -> Plan:
         plan = handover.plan or _plan_over_mpi(handover, link, mpi)
         if options.dist_init is not False:
             link.phase("torch")
-            link.versions["torch"] = str(import_torch("the process group").__version__)
+            torch = import_torch("the process group")
+            link.versions["torch"] = str(torch.__version__)
             group.start(handover, plan, link, requests)
-            _warn_of_late_settings(link)
+            _warn_of_late_settings(link, _READ_BY_TORCH + (_READ_BY_CUDA if torch.cuda.is_initialized() else ()))
     link.ready()
     return plan
 
@@ -91,8 +95,7 @@ def _without_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _warn_of_late_settings(link: Link) -> None:
-    names = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "OMP_NUM_THREADS")
+def _warn_of_late_settings(link: Link, names: tuple[str, ...]) -> None:
     in_effect = {name: os.environ.get(name) for name in names}
     putenv, pid = os.putenv, os.getpid()
 
