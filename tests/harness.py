@@ -181,6 +181,15 @@ def library(name):
 LIBRARIES = ("openmpi4", "openmpi5", "mpich")
 SRUN_MPI = {"openmpi4": "pmix", "openmpi5": "pmix", "ucc": "pmix", "mpich": "pmi2"}
 
+
+def check_conformance(launch, backend, device):
+    """`launch` takes the command, and runs it on three ranks with this backend."""
+    family = "mpi" if backend == "ucc" else backend
+    result = launch(f"python {ROOT}/tests/conformance.py {family} {device}").quiet()
+    assert result.out.count(f"backend {backend} 14") == 3
+
+
+TORCH = "import torch, torch.distributed as dist\n"
 ALL_REDUCE = """
 import socket, torch, torch.distributed as dist
 if not dist.is_initialized():

@@ -1,10 +1,7 @@
 """Every backend by one flag."""
 
 import pytest
-from harness import ALL_REDUCE, ROOT, SRUN_MPI, library
-
-CONFORMANCE = ROOT / "tests" / "conformance.py"
-TORCH = "import torch, torch.distributed as dist\n"
+from harness import ALL_REDUCE, SRUN_MPI, TORCH, check_conformance, library
 
 
 def srun(cluster, name, rest, **variables):
@@ -24,9 +21,7 @@ def srun(cluster, name, rest, **variables):
     ],
 )
 def test_conformance(cluster, name, backend, more):
-    family = "gloo" if backend == "gloo" else "mpi"
-    result = srun(cluster, name, f"--backend {backend} {more} -- python {CONFORMANCE} {family} cpu").quiet()
-    assert result.out.count(f"backend {backend} 14") == 3
+    check_conformance(lambda command: srun(cluster, name, f"--backend {backend} {more} -- {command}"), backend, "cpu")
 
 
 @pytest.mark.parametrize("name", ["openmpi4", "mpich"])

@@ -5,13 +5,12 @@ import re
 
 import pytest
 import torch
-from harness import ROOT, TRAIN, library
+from harness import TORCH, TRAIN, check_conformance, library
 from test_failures import FAULTS, failing
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 
 SRUN = "srun -N3 -n3 --mpi=pmi2 trampoline"
-TORCH = "import torch, torch.distributed as dist\n"
 SUM = """
 total = torch.tensor([RANK + 1], device="cuda")
 dist.all_reduce(total)
@@ -64,9 +63,7 @@ def test_training(gpu, check_weights, name, flags):
     ],
 )
 def test_conformance(gpu, name, backend, more):
-    family = "nccl" if backend == "nccl" else "mpi"
-    result = launch(gpu, name, f"--backend {backend} {more} python {ROOT}/tests/conformance.py {family} cuda")
-    assert result.quiet().out.count(f"backend {backend} 14") == 3
+    check_conformance(lambda command: launch(gpu, name, f"--backend {backend} {more} {command}"), backend, "cuda")
 
 
 @pytest.mark.parametrize("name, direct", [("mpich", False), ("ucc", False), ("aware", True)])
