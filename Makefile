@@ -1,16 +1,20 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+JOBS ?= 3
 
 BIN := $(CURDIR)/.venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-unit lint
 
 # gloo, because NCCL would need two GPUs.
 demo: .venv/installed
 	$(BIN)/mpiexec -n 2 $(BIN)/trampoline --backend gloo -- $(BIN)/python examples/train.py
 
 test: .venv/installed-for-tests .envs/openmpi5/bin/mpirun
-	$(BIN)/pytest $(PYTEST_ARGS)
+	$(BIN)/pytest --numprocesses $(JOBS) $(PYTEST_ARGS)
+
+test-unit: .venv/installed-for-tests
+	$(BIN)/pytest tests/unit
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check .
@@ -34,3 +38,7 @@ lint: .venv/installed-for-tests
 # For the UCC tests, which skip without it.
 .envs/ucc/bin/mpirun:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.envs/ucc --channel conda-forge openmpi ucc
+
+# For the tests of the newest Python, which skip without it.
+.envs/python314/bin/python:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.envs/python314 --channel conda-forge python=3.14

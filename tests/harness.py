@@ -4,40 +4,25 @@ import glob
 import json
 import os
 import re
+import shutil
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import pytest
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
 TRAIN = ROOT / "examples" / "train.py"
+PROGRAMS = ROOT / "tests" / "programs"
 BARE = "trampoline --no-dist-init --no-mpi-init"
-NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}  # only test_gpu.py uses one
-
-# `show` prints one JSON line in one write, and `mark` and `wait_for` order events between processes.
-KIT = """
-import json, os, time
-RANK = int(os.environ.get("RANK", -1))
-def show(**fields):
-    os.write(1, json.dumps({"rank": RANK, **fields}).encode() + b"\\n")
-def mark(name):
-    with open(name, "w") as file:
-        file.write(str(os.getpid()))
-def wait_for(*names):
-    while not all(map(os.path.exists, names)):
-        time.sleep(0.02)
-def published():
-    words = ("RANK", "SIZE", "MASTER", "RUN_ID", "IFNAME", "PROCID", "STEP_NUM_TASKS", "NODENAME")
-    return {name: value for name, value in os.environ.items() if any(word in name for word in words)}
-def meet():
-    mark(f"up{RANK}")
-    wait_for(*(f"up{rank}" for rank in range(int(os.environ["WORLD_SIZE"]))))
-"""
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}  # only the tests in gpu/ use one
 
 SHELL_KIT = """
 wait_for() { for name; do until [[ -s $name ]]; do sleep 0.02; done; done; }
@@ -98,13 +83,29 @@ class Result:
 
 
 class Job:
-    def __init__(self, folder, nodes=0):
-        self.folder, self.nodes = folder, nodes
+    """`launch` starts three ranks, on `hosts`. `pmi` is what it needs besides for MPICH to start."""
+
+    def __init__(self, directory, nodes=0, cgroup=False):
+        self.directory, self.nodes = directory, nodes
         self.gpus = NO_GPU
-        self.write("kit.py", KIT)
+        self.tracker = {"CGROUP": "1"} if cgroup else {}
+        self.launch, self.pmi = ("srun -N2 -n3", "--mpi=pmi2") if nodes else ("mpiexec -n 3", "")
+        self.hosts = ["n01", "n01", "n02"] if nodes else [socket.gethostname()] * 3
+        shutil.copy(PROGRAMS / "kit.py", directory)
+
+    def signal(self, name):
+        """The command that signals the job which a script has just started in the background."""
+        return f"scancel --signal={name} 1.0" if self.nodes else f"kill -{name} $!"
+
+    def use(self, name):
+        """Make p.py a copy of a file in programs/."""
+        shutil.copy(PROGRAMS / f"{name}.py", self.directory / "p.py")
+
+    def report(self, name="run.json"):
+        return json.loads(self.read(name))
 
     def write(self, name, text):
-        path = self.folder / name
+        path = self.directory / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(textwrap.dedent(text).lstrip("\n"))
         path.chmod(0o755)
@@ -116,14 +117,15 @@ class Job:
         self.write("p.py", header + textwrap.dedent(text))
 
     def read(self, name):
-        return (self.folder / name).read_text()
+        return (self.directory / name).read_text()
 
     def run(self, script, timeout=90, nodes=None, **variables):
         env = {
             "PATH": f"{BIN}:/usr/bin:/bin:/usr/sbin",
-            "HOME": str(self.folder),
+            "HOME": str(self.directory),
             "LANG": "C.UTF-8",
             **self.gpus,
+            **self.tracker,
             "OMPI_ALLOW_RUN_AS_ROOT": "1",
             "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
             **variables,
@@ -131,21 +133,32 @@ class Job:
         script = SHELL_KIT + textwrap.dedent(script)
         command = ["bash", "-c", script]
         if self.nodes:
-            (self.folder / "script.sh").write_text(script)
+            (self.directory / "script.sh").write_text(script)
             inside = f"bash script.sh; status=$?; {LEFTOVERS}exit $status"
             command = [ROOT / "slurm" / "cluster", "-N", str(nodes or self.nodes), "bash", "-c", inside]
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        with subprocess.Popen(command, cwd=self.folder, env=env, text=True, start_new_session=True, **pipes) as process:
+        with subprocess.Popen(
+            command, cwd=self.directory, env=env, text=True, start_new_session=True, **pipes
+        ) as process:
             try:
                 out, err = process.communicate(timeout=timeout)
             except subprocess.TimeoutExpired as late:
                 os.killpg(process.pid, signal.SIGKILL)
                 output = (late.stdout or b"") + (late.stderr or b"")
                 raise AssertionError(f"still running after {timeout} s\n{output.decode()}") from None
-        if self.nodes:
-            assert self.read("leftovers") == "", err
-        assert not list(self.folder.glob(".trampoline*"))
+        assert not (self.read("leftovers") if self.nodes else self._leftovers()), err
+        assert not list(self.directory.glob(".trampoline*"))
         return Result(process.returncode, out, CHATTER.sub("", err))
+
+    def _leftovers(self):
+        for _ in range(250):
+            found = [
+                one.info for one in psutil.process_iter(["cwd", "cmdline"]) if one.info["cwd"] == str(self.directory)
+            ]
+            if not found:
+                break
+            time.sleep(0.02)
+        return found
 
 
 @dataclass
@@ -182,10 +195,39 @@ LIBRARIES = ("openmpi4", "openmpi5", "mpich")
 SRUN_MPI = {"openmpi4": "pmix", "openmpi5": "pmix", "ucc": "pmix", "mpich": "pmi2"}
 
 
+FAULTS = {
+    "exception": ("raise ValueError('bad batch')", 1, "ValueError: bad batch"),
+    "exit": ("sys.exit(3)", 3, "exited with status 3"),
+    "segfault": ("import ctypes; ctypes.string_at(0)", 139, "in fault"),
+    "kill": ("os.kill(os.getpid(), 9)", 137, "SIGKILL"),
+}
+
+
+def failing(culprit, fault, wait="time.sleep(600)", imports=""):
+    return f"""
+        {imports}
+        def fault():
+            {fault}
+        print("unflushed", RANK)
+        meet()
+        if RANK == {culprit}:
+            time.sleep(0.2)
+            fault()
+        {wait}
+    """
+
+
+def check_summary(job, result, culprit, status, detail):
+    assert result.said.count("failed first") == 1, result.err
+    assert f"rank {culprit} on {job.hosts[culprit]} failed first" in result.said
+    assert detail in result.said and "by peer" not in result.said
+    assert result.status == status, result.err
+
+
 def check_conformance(launch, backend, device):
     """`launch` takes the command, and runs it on three ranks with this backend."""
     family = "mpi" if backend == "ucc" else backend
-    result = launch(f"python {ROOT}/tests/conformance.py {family} {device}").quiet()
+    result = launch(f"python {PROGRAMS}/conformance.py {family} {device}").quiet()
     assert result.out.count(f"backend {backend} 14") == 3
 
 

@@ -1,18 +1,18 @@
-"""How the wrapper speaks: on standard error, with a cause and a fix."""
+"""The wrapper's own messages: on standard error, with a cause and a fix."""
 
 import os
 from contextlib import suppress
 
 
-class Problem(RuntimeError):
-    """A fault that the user can mend. It is shown without a traceback."""
+class LaunchError(RuntimeError):
+    """A fault that the user can fix. It is shown without a traceback."""
 
     def __init__(self, cause: str, fix: str = "", status: int = 1) -> None:
         super().__init__(f"{cause}\nfix: {fix}" if fix else cause)
         self.status = status
 
 
-def say(text: str, fd: int = 2) -> None:
+def log(text: str, fd: int = 2) -> None:
     """Write in one call, so that the lines of two ranks do not mix."""
     lines = "".join(f"trampoline: {line}\n" for line in text.splitlines())
     with suppress(OSError):

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 MAX_RANKS = 1 << 20
 
 _SHARED = (
     "mpi_init backend imports round_robin timeout init_timeout dry_run rdzv_backend "
-    "watch grace kill_after node_timeout stall_timeout"
+    "grace kill_after node_timeout stall_timeout signal_window"
 )
 
 
@@ -29,11 +28,12 @@ class Options:
     rdzv_conf: dict[str, str] | None = None
     rank: int | None = None
     world_size: int | None = None
-    watch: bool = True
+    watch: bool | None = None  # None: on for a Python program that has peers
     grace: float = 10
     kill_after: float = 30
     node_timeout: float = 120
     stall_timeout: float | None = None
+    signal_window: float = 1800
     log_dir: str | None = None
     report: str | None = None
     bind: str = "none"
@@ -41,13 +41,35 @@ class Options:
     dry_run: bool = False
     verbose: bool = False
 
-    def shared(self) -> dict[str, Any]:
-        """The options on which all ranks must agree, by flag."""
+    def shared(self) -> dict[str, str]:
+        """The options on which all ranks must agree, by flag, in the words of the error that compares them."""
         values = {name: getattr(self, name) for name in _SHARED.split()}
-        values["dist_init"] = self.dist_init is not False
-        values["import"] = list(values.pop("imports"))
-        return {"--" + name.replace("_", "-"): value for name, value in values.items()}
+        values |= {"dist_init": self.dist_init is not False, "watch": self.watch is not False}
+        values["import"] = ",".join(values.pop("imports")) or None
+        return {"--" + name.replace("_", "-"): _in_words(value) for name, value in values.items()}
 
-    def stays_watched(self, size: int) -> bool:
-        """Whether the helpers stay after start-up. A lone rank has no peer to wait for or to end."""
-        return self.watch and bool(size > 1 or self.stall_timeout or self.report or self.log_dir)
+
+@dataclass(frozen=True)
+class Tool:
+    """`check` or `bench`, which runs in the program's place. All but the first two fields are bench's."""
+
+    name: str
+    json: bool | None = None
+    collective: Sequence[str] = ()
+    begin_size: int = 0
+    end_size: int | None = None
+    step_factor: int = 0
+    warmup_iters: int = 0
+    num_iters: int = 0
+    blocking: str = ""
+    check: str = ""
+    data_types: Sequence[str] = ()
+    device: str | None = None
+    compare: Sequence[str] | None = None
+    plot: str | None = None
+
+
+def _in_words(value: object) -> str:
+    if isinstance(value, bool):
+        return "it on" if value else "it off"
+    return "it unset" if value is None else f"{value:.10g}" if isinstance(value, float) else str(value)

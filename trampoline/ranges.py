@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterable
 
-from .errors import Problem
+from .errors import LaunchError
 
 MAX_HOSTS = 1 << 16  # Slurm's own limit for one range
 
@@ -59,7 +59,7 @@ def unfold_hosts(text: str) -> list[str]:
         return hosts
     except ValueError as error:
         cause = f"cannot read the node list {text[:200]!r}: {error}."
-        raise Problem(cause, "leave SLURM_STEP_NODELIST as srun sets it", 2) from None
+        raise LaunchError(cause, "leave SLURM_STEP_NODELIST as srun sets it", 2) from None
 
 
 def _bracket(text: str) -> list[str]:

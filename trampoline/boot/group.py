@@ -1,6 +1,5 @@
 """The rank's GPU and the wrapper's process group."""
 
-import ctypes
 import os
 import sys
 from collections.abc import Iterator
@@ -8,42 +7,42 @@ from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from ..errors import Problem
-from ..plan.plan import Handover, Plan
-from .link import Link
+from ..errors import LaunchError
+from ..ipc.messages import BootConfig, Plan
+from .client import SupervisorClient
 
 if TYPE_CHECKING:
-    from .backends.requests import Requests
+    from .patches.dist import DistPatches
 
-_stores: list[Any] = []  # rank 0's serves the others also after the program has replaced the group
+stores: list[Any] = []  # rank 0's serves the others also after the program has replaced the group
 
 
-def start(handover: Handover, plan: Plan, link: Link, requests: "Requests") -> None:
+def start(config: BootConfig, plan: Plan, client: SupervisorClient, patches: "DistPatches") -> None:
     import torch
 
-    options, rank, size = handover.options, handover.rank, handover.size
+    options, rank, size = config.options, config.rank, config.size
     gpu = select_gpu(torch, plan.gpu_slot)
     backend = options.backend or default_backend(gpu)
-    requests.prepare(backend)
-    link.phase("store")
+    patches.prepare(backend)
+    client.phase("store")
     try:
-        store = _connect(handover, plan)
-        objection = _agree(store, handover, backend, gpu)
-        if objection and (options.backend or handover.tool):  # else the program may yet ask for another backend
-            raise Problem(objection)
-        link.phase("group")
+        store = _connect(config, plan)
+        unusable_reason = _agree(store, config, backend, gpu)
+        if unusable_reason and (options.backend or config.tool):  # else the program may yet ask for another backend
+            raise LaunchError(unusable_reason)
+        client.phase("group")
         store.set_timeout(timedelta(seconds=options.timeout))
         with quietly(backend):
-            requests.make_default(backend, store, rank, size, objection)
-        if backend == "gloo" and not objection:
+            patches.make_default(backend, store, rank, size, unusable_reason)
+        if backend == "gloo" and not unusable_reason:
             torch.distributed.barrier()  # a rank that closed its sockets now would break a peer's connecting
         _wait_at_rank_0(store, rank, size)
-    except Problem:
+    except LaunchError:
         raise
     except RuntimeError as error:
         reason = str(error).partition("\n")[0]
         fix = f"check that nodes reach each other (rank 0 is at {plan.store_host}), or name another --interface"
-        raise Problem(f"the {backend} group did not start: {reason}", fix) from error
+        raise LaunchError(f"the {backend} group did not start: {reason}", fix) from error
 
 
 @contextmanager
@@ -79,49 +78,43 @@ def destroy() -> None:
         dist.destroy_process_group()
 
 
-def abandon() -> None:
-    """Keep the groups from ever being destroyed: that would wait for peers, or for threads that a fork lost."""
-    if c10d := sys.modules.get("torch.distributed.distributed_c10d"):
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object([dict(c10d._world.pg_map), *_stores]))
-
-
-def _connect(handover: Handover, plan: Plan) -> Any:
-    """The wrapper opened rank 0's listener before the roll call, so no rank has to retry and back off."""
+def _connect(config: BootConfig, plan: Plan) -> Any:
+    """The wrapper opened rank 0's listener before the rendezvous, so no rank has to retry and back off."""
     import torch.distributed as dist
 
     store = dist.TCPStore(
         plan.store_host,
         plan.store_port,
-        is_master=handover.rank == 0,
-        timeout=timedelta(seconds=handover.options.init_timeout + 30),  # the hub speaks first, and says more
+        is_master=config.rank == 0,
+        timeout=timedelta(seconds=config.options.init_timeout + 30),  # the coordinator times out first, and says more
         wait_for_workers=False,
-        master_listen_fd=handover.fds.get("store"),
+        master_listen_fd=config.fds.store,
     )
-    _stores.append(store)
+    stores.append(store)
     return store
 
 
-def _agree(store: Any, handover: Handover, backend: str, gpu: Any) -> str:
-    """Meet, so that --timeout does not have to cover a slow import. Returns why the group could not work, if so."""
+def _agree(store: Any, config: BootConfig, backend: str, gpu: Any) -> str:
+    """Wait for all ranks, so that --timeout need not cover a slow import. Returns why the group is unusable."""
     import torch
 
-    me = f"rank {handover.rank} on {handover.node}"
+    me = f"rank {config.rank} on {config.node}"
     try:
         _claim_backend(store, backend, me)
         if gpu and gpu.type == "cuda" and "nccl" in backend and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") != "1":
-            claim_gpu(store, str(torch.cuda.get_device_properties(gpu).uuid), handover.node, me)
-    except Problem as problem:
-        store.set("trampoline/objection", str(problem))
-    if store.add("trampoline/arrived", 1) == handover.size:
-        store.set("trampoline/verdict", store.compare_set("trampoline/objection", "", ""))
-    return str(store.get("trampoline/verdict").decode())
+            claim_gpu(store, str(torch.cuda.get_device_properties(gpu).uuid), config.node, me)
+    except LaunchError as error:
+        store.set("trampoline/unusable_reason", str(error))
+    if store.add("trampoline/arrived", 1) == config.size:
+        store.set("trampoline/agreed", store.compare_set("trampoline/unusable_reason", "", ""))
+    return str(store.get("trampoline/agreed").decode())
 
 
 def _claim_backend(store: Any, backend: str, me: str) -> None:
     theirs, _, who = store.compare_set("trampoline/backend", "", f"{backend} {me}").decode().partition(" ")
     if theirs != backend:
         cause = f"{me} would use {backend}, but {who} would use {theirs}: they do not see the same kind of device."
-        raise Problem(cause, "give every rank a GPU, or pass --backend gloo")
+        raise LaunchError(cause, "give every rank a GPU, or pass --backend gloo")
 
 
 def claim_gpu(store: Any, uuid: str, node: str, me: str) -> None:
@@ -129,7 +122,7 @@ def claim_gpu(store: Any, uuid: str, node: str, me: str) -> None:
     owner = store.compare_set(f"trampoline/gpu/{node}/{uuid}", "", me).decode()
     if owner != me:
         cause = f"{me} has the same GPU as {owner} (GPU-{uuid}), which NCCL refuses."
-        raise Problem(cause, "start one rank for each GPU, or pass --backend gloo or --no-dist-init")
+        raise LaunchError(cause, "start one rank for each GPU, or pass --backend gloo or --no-dist-init")
 
 
 def _wait_at_rank_0(store: Any, rank: int, size: int) -> None:

@@ -4,17 +4,20 @@ import ctypes
 import importlib.util
 import os
 import re
-import signal
+import socket
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from ..errors import Problem
+from ..errors import LaunchError
 from ..files import read_text
-from ..plan.plan import Handover, publish
-from .imports import around_import
-from .link import Link
+from ..ipc.messages import BootConfig, Finalizing, MpiStarted
+from ..plan.variables import publish
+from .client import SupervisorClient
+from .patches import exits
+from .patches.import_hooks import around_import
+from .patches.mpi4py_init import held_back, redirect_init
 
 # The usual builds. Others fit differently, so this only decides what is left alone and what is advised.
 _FITS = {
@@ -28,8 +31,8 @@ _SLURM_PLUGINS = {"pmix": "pmix", "pmi": "pmi2", "cray": "cray_shasta"}
 _NO = ("0", "no", "off", "false")
 
 
-class Misfit(BaseException):
-    """Carries a problem past a program's `except Exception` around its import of mpi4py."""
+class MpiMismatch(BaseException):
+    """Carries a LaunchError past a program's `except Exception` around its import of mpi4py."""
 
 
 def identify(version: str) -> tuple[str, str]:
@@ -55,16 +58,16 @@ def advise(family: str, launcher: str, pmi: str | None) -> str:
 
 
 class Mpi:
-    def __init__(self, handover: Handover, link: Link) -> None:
+    def __init__(self, config: BootConfig, client: SupervisorClient) -> None:
         self.family = self.library = ""  # known once the library is loaded
         self.started = False
-        self._handover, self._link = handover, link
+        self._config, self._client = config, client
         self._pid = os.getpid()
         self._module: Any = None
         self._init_thread: Any = None  # mpi4py's own
 
     def start(self) -> None:
-        handover, options = self._handover, self._handover.options
+        config, options = self._config, self._config.options
         required = options.mpi_init or "mpi" in (options.rdzv_backend, options.backend)
         if options.mpi_init is False:
             return
@@ -72,37 +75,33 @@ class Mpi:
             settings = {"OMPI_MCA_coll_ucc_enable": "1", "OMPI_MCA_coll_ucc_priority": "100"}
             publish({name: value for name, value in settings.items() if name not in os.environ})
         refused = os.environ.get("MPI4PY_RC_INITIALIZE", "").strip().lower() in _NO
-        if (
-            required
-            or options.backend == "ucc"
-            or (handover.pmi and not refused and importlib.util.find_spec("mpi4py"))
-        ):
-            self._link.phase("mpi")
+        if required or options.backend == "ucc" or (config.pmi and not refused and importlib.util.find_spec("mpi4py")):
+            self._client.phase("mpi")
             try:
                 self.load()
-            except Problem:
+            except LaunchError:
                 if required:
                     raise
             else:
-                if required or handover.pmi in _FITS.get(self.family, ()):
+                if required or config.pmi in _FITS.get(self.family, ()):
                     self._init()
                     return
                 # Left alone. If the program imports it after all, that import runs the hook below.
                 del sys.modules["mpi4py.MPI"], vars(sys.modules["mpi4py"])["MPI"]
-        if handover.size > 1:
+        if config.size > 1:
             around_import("mpi4py.MPI", self._imported_by_program)
 
     def load(self) -> Any:
         """mpi4py's MPI module, not started by this call."""
         if not self._module:
             try:
-                with _held_back():
+                with held_back():
                     self._adopt(importlib.import_module("mpi4py.MPI"))
             except (ImportError, RuntimeError, OSError) as error:
                 reason = str(error).partition("\n")[0]
                 cause = f"MPI is needed, but {sys.executable} cannot load it through mpi4py ({reason})."
                 fix = "install mpi4py and an MPI library for that Python, or point MPI4PY_LIBMPI at your libmpi"
-                raise Problem(cause, fix) from None
+                raise LaunchError(cause, fix) from None
         return self._module
 
     def require(self) -> Any:
@@ -112,47 +111,41 @@ class Mpi:
         return self._module
 
     def advice(self) -> str:
-        return advise(self.family, self._handover.launcher, self._handover.pmi)
+        return advise(self.family, self._config.launcher, self._config.pmi)
 
-    def broadcast(self, text: str) -> str:
-        """Rank 0's text. mpi4py's `bcast` would pickle it."""
-        buffer = bytearray(text.encode().ljust(1 << 14))
+    def broadcast(self, data: bytes) -> bytearray:
+        """Rank 0's bytes, padded with spaces. mpi4py's `bcast` would pickle them."""
+        buffer = bytearray(data.ljust(1 << 14))
         self._module.COMM_WORLD.Bcast(buffer)
-        return buffer.decode().rstrip()
-
-    def prepare_to_finalize(self) -> bool:
-        """Whether MPI_Finalize is due.
-
-        If a peer fails while this rank waits there, no Python can run, and death by SIGTERM would
-        give srun a status of 143. So the watcher sends SIGHUP, whose handler is C's `_exit(1)`.
-        """
-        if not self.started or self._module.Is_finalized():
-            return False
-        libc = ctypes.CDLL(None)
-        libc.signal(signal.SIGHUP, libc._exit)
-        return True
+        return buffer
 
     def finalize(self) -> None:
-        if self.started and not self._module.Is_finalized():
+        self._client.send(Finalizing())
+        if not self._module.Is_finalized():
             self._module.Finalize()
 
-    def take_leave(self) -> None:
-        """Slurm kills the whole step at once when a PMIx client vanishes. Saying goodbye waits for no peer."""
-        if self.started and (self._handover.launcher, self._handover.pmi) == ("slurm", "pmix"):
+    def finalize_last(self) -> None:
+        """Finalize once the interpreter is down, as mpi4py would: by then files are flushed and sockets closed."""
+        if not self.started:
+            return
+        # A preloaded tool, such as Darshan, wraps the function in the global namespace.
+        found = (getattr(ctypes.CDLL(path), "MPI_Finalize", None) for path in (None, self._module.__file__))
+        function = next(filter(None, found), None)
+        if self._module.Is_finalized() or not function or ctypes.pythonapi.Py_AtExit(function):
+            return self.finalize()
+        self._client.send(Finalizing())
+
+    def disconnect(self) -> None:
+        """Skip MPI_Finalize. Launchers end a job whose PMIx client vanishes, and PMIx_Finalize is not collective."""
+        if self.started and self._config.pmi == "pmix":
             for path in loaded("libpmix"):
                 pmix = ctypes.CDLL(path)
                 for _ in range(8):  # each PMIx_Init is counted
                     if pmix.PMIx_Initialized():
                         pmix.PMIx_Finalize(None, ctypes.c_size_t(0))
 
-    def finalize_last(self) -> None:
-        """Finalize once the interpreter is down, as mpi4py would: by then files are flushed and sockets closed."""
-        function = getattr(ctypes.CDLL(self._module.__file__), "MPI_Finalize", None)
-        if not function or ctypes.pythonapi.Py_AtExit(function):
-            self.finalize()
-
     def _adopt(self, module: Any) -> None:
-        self._module = module
+        self._module, self._init_thread = module, self._init_thread or module.Init_thread
         self.family, self.library = identify(module.Get_library_version())
 
     @contextmanager
@@ -160,74 +153,64 @@ class Mpi:
         if os.getpid() != self._pid:
             yield
             return
-        with _held_back():
+        with held_back():
             yield
         module = sys.modules["mpi4py.MPI"]
         self._adopt(module)
         wanted = os.environ.get("MPI4PY_RC_INITIALIZE", str(sys.modules["mpi4py"].rc.initialize))
         if wanted.strip().lower() in _NO:
-            self._take_over_init()
+            redirect_init(module, self._init)
         elif not self.started:
             self._init()
 
-    def _take_over_init(self) -> None:
-        """A program may call MPI.Init() itself, and a second real call would abort."""
-        module = self._module
-
-        def init() -> None:
-            self._init(module.THREAD_SINGLE)
-
-        self._init_thread = self._init_thread or module.Init_thread
-        module.Init, module.Init_thread = init, lambda required=module.THREAD_MULTIPLE: self._init(required)
-
     def _init(self, level: int | None = None) -> int:
-        module, handover = self._module, self._handover
-        self._take_over_init()
+        module, config = self._module, self._config
+        redirect_init(module, self._init)
         if not module.Is_initialized():
             if level is None:
                 level = getattr(module, f"THREAD_{sys.modules['mpi4py'].rc.thread_level.upper()}")
             fix = f"{self.advice()}; or, if the program needs no MPI, pass --no-mpi-init"
-            hint = str(Problem(f"that was inside MPI_Init of {self.library}.", fix))
-            if not self._link.is_watched and handover.size > 1 and handover.pmi not in _FITS.get(self.family, ()):
-                self._link.say_once(f"warning: {self.library} may not fit this launcher.\nfix: {fix}")
-            self._link.versions["mpi"] = self.library
-            last = self._link.phase("mpi", hint)
+            hint = str(LaunchError(f"that was inside MPI_Init of {self.library}.", fix))
+            if not self._client.is_connected and config.size > 1 and config.pmi not in _FITS.get(self.family, ()):
+                self._client.log_once(f"warning: {self.library} may not fit this launcher.\nfix: {fix}")
+            self._client.versions["mpi"] = self.library
+            last = self._client.phase("mpi", hint)
             try:
                 self._init_thread(level)
             except module.Exception as error:
-                raise Misfit(Problem(f"MPI_Init of {self.library} failed ({error}).", fix)) from None
-            self._link.phase(last)
+                raise MpiMismatch(LaunchError(f"MPI_Init of {self.library} failed ({error}).", fix)) from None
+            self._client.phase(last)
             self.started = True
+            self._client.send(MpiStarted(), _pmix_sockets() if config.watched else ())
+            exits.install(self.finalize, self.disconnect)
             publish({"MPI4PY_RC_INITIALIZE": "0"})  # for spawned workers that import the script again
             self._compare()
         return int(module.Query_thread())
 
     def _compare(self) -> None:
-        handover, world = self._handover, self._module.COMM_WORLD
-        if (world.rank, world.size) == (handover.rank, handover.size):
+        config, world = self._config, self._module.COMM_WORLD
+        if (world.rank, world.size) == (config.rank, config.size):
             return
-        starter = {"slurm": "srun", "none": "the wrapper"}.get(handover.launcher, handover.launcher)
-        if world.size == handover.size:
-            cause = f"MPI calls this rank {world.rank}, but {starter} calls it {handover.rank} ({self.library})."
+        starter = {"slurm": "srun", "none": "the wrapper"}.get(config.launcher, config.launcher)
+        if world.size == config.size:
+            cause = f"MPI calls this rank {world.rank}, but {starter} calls it {config.rank} ({self.library})."
         else:
             ranks = f"{world.size} rank{'s' * (world.size > 1)}"
-            cause = f"MPI sees {ranks}, but {starter} started {handover.size} ({self.library} did not reach it)."
+            cause = f"MPI sees {ranks}, but {starter} started {config.size} ({self.library} did not reach it)."
         fix = f"{self.advice()}; or, if each rank should be alone in MPI, pass --no-mpi-init"
-        raise Misfit(Problem(cause, fix))
+        raise MpiMismatch(LaunchError(cause, fix))
 
 
-@contextmanager
-def _held_back() -> Iterator[None]:
-    """Import mpi4py.MPI without MPI_Init, and without an MPI_Finalize at exit that a failed rank would wait in."""
-    rc = importlib.import_module("mpi4py").rc
-    names = {"initialize": "MPI4PY_RC_INITIALIZE", "finalize": "MPI4PY_RC_FINALIZE"}
-    settings = {field: (getattr(rc, field), os.environ.get(name)) for field, name in names.items()}
-    os.environ.update(dict.fromkeys(names.values(), "0"))
-    try:
-        yield
-    finally:
-        for field, (attribute, variable) in settings.items():
-            setattr(rc, field, attribute)
-            del os.environ[names[field]]
-            if variable is not None:
-                os.environ[names[field]] = variable
+def _pmix_sockets() -> list[int]:
+    """The supervisor holds these open, so that a rank's crash does not make the launcher cut its peers' grace short."""
+    uris = " ".join(value for name, value in os.environ.items() if name.startswith("PMIX_SERVER_URI"))
+    ports, found = set(map(int, re.findall(r"tcp[46]://\S+:(\d+)", uris))), []
+    for fd in map(int, os.listdir("/proc/self/fd") if ports else ()):
+        with suppress(OSError):
+            connection = socket.socket(fileno=fd)
+            try:
+                if connection.family != socket.AF_UNIX and connection.getpeername()[1] in ports:
+                    found.append(fd)
+            finally:
+                connection.detach()
+    return found

@@ -56,13 +56,13 @@ def _run(program: CodeType | Callable[[], object], **attributes: object) -> None
         program()
 
 
-def _put_first(folder: str) -> None:
+def _put_first(directory: str) -> None:
     if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
-        sys.path.insert(0, folder)
+        sys.path.insert(0, directory)
 
 
 def _is_importable(path: str) -> bool:
-    """Whether the path is a folder or a zip file."""
+    """Whether the path is a directory or a zip file."""
     for hook in sys.path_hooks:
         try:
             hook(path)

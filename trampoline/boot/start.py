@@ -1,112 +1,80 @@
 """One rank from exec to the program's first line: MPI, then the GPU, then the group."""
 
-import gc
-import json
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 
-from ..options import Options
+from ..ipc import messages as m
 from ..plan.apply import LIGHTNING, apply, lightning_prefers_slurm
-from ..plan.plan import Handover, Plan
-from . import group, logs, program, progress
-from .backends.requests import Requests
+from . import group, held_signals, program, progress
+from .client import SupervisorClient
 from .ending import Ending
-from .imports import after_import, import_torch
-from .link import Link
+from .imports import import_torch, without_collection
 from .mpi import Mpi
-
-_READ_BY_TORCH = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "OMP_NUM_THREADS")
-_READ_BY_CUDA = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "CUDA_LAUNCH_BLOCKING", "CUDA_DEVICE_ORDER")
+from .patches import late_settings, streams
+from .patches.dist import DistPatches
+from .patches.import_hooks import after_import
 
 
 def main() -> None:
     if fd := os.environ.pop("_TRAMPOLINE_HANDLER", None):
-        from .handler import serve
+        from .torch_rendezvous import serve
 
         serve(int(fd))
-    fields = json.loads(os.environ.pop("_TRAMPOLINE_HANDOVER"))
-    fields.update(options=Options(**fields["options"]), plan=fields["plan"] and Plan(**fields["plan"]))
-    handover = Handover(**fields)
-    for held in handover.fds.values():
-        os.set_inheritable(held, False)
-    link = Link(handover)
-    mpi = Mpi(handover, link)
-    ending = Ending(link, mpi)
+    config = m.decode(os.environ.pop("_TRAMPOLINE_BOOT"), m.BootConfig)
+    if config.fds.store:
+        os.set_inheritable(config.fds.store, False)
+    client = SupervisorClient(config)
+    mpi = Mpi(config, client)
+    ending = Ending(client, mpi)
     with ending.guard():
-        if handover.options.log_dir:
-            logs.survive_full_disk(handover.fds, link)
-        if handover.warning:
-            link.say_once(f"warning: {handover.warning}")
-        run = None if handover.tool else program.load(handover.argv0, sys.argv[1:])
-        plan = _start_up(handover, link, mpi, ending)
+        if config.watched:
+            streams.buffer_by_line()
+        streams.survive_full_disk(client)
+        if config.warning:
+            client.log_once(f"warning: {config.warning}")
+        if config.plan and not config.watched:
+            client.exit_on_stop(ending.exit_now)
+        run = None if config.tool else program.load(config.argv0, sys.argv[1:])
+        plan = _start_up(config, client, mpi, ending)
         if run:
             run()
         else:
-            from .tools.run import run_tool
+            from ..tools.run import run_tool
 
-            run_tool(handover, plan, mpi)
+            run_tool(config, plan, mpi, (client.stdout and client.stdout.get()) or 1)
 
 
-def _start_up(handover: Handover, link: Link, mpi: Mpi, ending: Ending) -> Plan:
-    options = handover.options
-    requests = Requests(options, link, mpi, ending.abort)
-    after_import("torch.distributed", requests.intercept)
-    if lightning_prefers_slurm(handover.launcher, os.environ):
+def _start_up(config: m.BootConfig, client: SupervisorClient, mpi: Mpi, ending: Ending) -> m.Plan:
+    options = config.options
+    patches = DistPatches(options, client, mpi, ending.abort)
+    after_import("torch.distributed", patches.install)
+    if lightning_prefers_slurm(config.launcher, os.environ):
         for name in LIGHTNING:
             after_import(name, lambda: os.environ.pop("TORCHELASTIC_RUN_ID", None))
     if options.stall_timeout:
-        progress.follow()
-    with _without_collection():
+        progress.enable_flight_recorder()
+    with without_collection():
         mpi.start()
-        plan = handover.plan or _plan_over_mpi(handover, link, mpi)
+        plan = config.plan or _plan_over_mpi(config, client, mpi, ending)
         if options.dist_init is not False:
-            link.phase("torch")
+            client.phase("torch")
             torch = import_torch("the process group")
-            link.versions["torch"] = str(torch.__version__)
-            group.start(handover, plan, link, requests)
-            _warn_of_late_settings(link, _READ_BY_TORCH + (_READ_BY_CUDA if torch.cuda.is_initialized() else ()))
-    link.ready()
+            client.versions["torch"] = str(torch.__version__)
+            group.start(config, plan, client, patches)
+            read = late_settings.READ_BY_TORCH + late_settings.READ_BY_CUDA * torch.cuda.is_initialized()
+            late_settings.warn_of(read, client.log_once)
+    client.ready()
+    if options.stall_timeout:
+        progress.follow(client, options.stall_timeout)
+    held_signals.release()
     return plan
 
 
-def _plan_over_mpi(handover: Handover, link: Link, mpi: Mpi) -> Plan:
-    plan = link.join(mpi.broadcast(handover.notice))
-    if warning := apply(plan, handover.rank):
-        link.say_once(f"warning: {warning}")
+def _plan_over_mpi(config: m.BootConfig, client: SupervisorClient, mpi: Mpi, ending: Ending) -> m.Plan:
+    text = mpi.broadcast(m.encode(config.endpoint) if config.endpoint else b"")
+    plan = client.join(m.decode(text, m.Endpoint))
+    if warning := apply(plan, config.rank):
+        client.log_once(f"warning: {warning}")
+    if not config.watched:
+        client.exit_on_stop(ending.exit_now)
     return plan
-
-
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """torch's import makes objects that all stay, and collecting among them costs a quarter of its time.
-
-    A frozen cycle is never finalized, so nothing of the program's may be frozen.
-    """
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if "torch" in sys.modules:
-            gc.freeze()
-        if enabled:
-            gc.enable()
-
-
-def _warn_of_late_settings(link: Link, names: tuple[str, ...]) -> None:
-    in_effect = {name: os.environ.get(name) for name in names}
-    putenv, pid = os.putenv, os.getpid()
-
-    def watchful(key: str | bytes, value: str | bytes) -> None:
-        putenv(key, value)
-        name = os.fsdecode(key)
-        if in_effect.get(name, os.fsdecode(value)) != os.fsdecode(value) and os.getpid() == pid:
-            os.putenv = putenv
-            link.say_once(
-                f"warning: the program sets {name}, but torch has already started with the old value.\n"
-                "fix: set it before the wrapper, or pass --no-dist-init"
-            )
-
-    os.putenv = watchful  # type: ignore[assignment]  # os.environ calls it by this name

@@ -1,1 +1,1 @@
-"""The command line, and the steps from it to exec. Only this folder imports click."""
+"""The command line. Only this directory imports click."""

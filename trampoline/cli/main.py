@@ -4,15 +4,16 @@ import gc
 import signal
 import sys
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import click
 
-from ..errors import Problem, say
-from ..options import Options
-from ..rollcall.client import Stopped
+from ..errors import LaunchError, log
+from ..launch import launch, refuse
+from ..options import Options, Tool
+from ..rendezvous.client import Aborted
+from ..version import RELEASE
 from . import params
-from .launch import launch, refuse
 
 _RUN = """Run COMMAND as one rank of a job, with MPI and torch.distributed started.
 
@@ -36,22 +37,22 @@ def main() -> NoReturn:
         try:
             options, argv, tool = _parse(sys.argv[1:])
         except click.UsageError as error:
-            refuse(Problem(error.format_message(), "see trampoline --help", 2))
-        except Problem as problem:
-            refuse(problem)
+            refuse(LaunchError(error.format_message(), "see trampoline --help", 2))
+        except LaunchError as error:
+            refuse(error)
         launch(options, argv, tool)
     except click.exceptions.Exit as done:  # --help, --version
         sys.exit(done.exit_code)
-    except Problem as problem:
-        say(str(problem))
-        sys.exit(problem.status)
-    except Stopped as stopped:
-        sys.exit(stopped.status)
+    except LaunchError as error:
+        log(str(error))
+        sys.exit(error.status)
+    except Aborted as aborted:
+        sys.exit(aborted.status)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
 
 
-def _parse(words: list[str]) -> tuple[Options, list[str], dict[str, Any] | None]:
+def _parse(words: list[str]) -> tuple[Options, list[str], Tool | None]:
     settings = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
     run = click.Command(
         "trampoline",
@@ -59,11 +60,11 @@ def _parse(words: list[str]) -> tuple[Options, list[str], dict[str, Any] | None]
         params=[*params.wrapper(), click.Argument(["command"], nargs=-1, metavar="[--] COMMAND [ARGS]...")],
         help=_RUN,
     )
-    click.version_option(package_name="hpc-trampoline", prog_name="trampoline")(run)
+    click.version_option(RELEASE, prog_name="trampoline")(run)
     given = run.make_context("trampoline", list(words)).params
     argv = list(given.pop("command"))
     if not argv:
-        raise Problem("there is no command to run.", "trampoline [OPTIONS] -- python train.py", 2)
+        raise LaunchError("there is no command to run.", "trampoline [OPTIONS] -- python train.py", 2)
     before = words[: -len(argv)]
     name = argv[0]
     if name not in _TOOLS or before[-1:] == ["--"]:
@@ -75,10 +76,6 @@ def _parse(words: list[str]) -> tuple[Options, list[str], dict[str, Any] | None]
     hurried = name == "check" and given["timeout"] is None
     options, tool = params.to_options(given)
     if name == "bench" and tool["begin_size"] > (tool["end_size"] or tool["begin_size"]):
-        raise Problem("the first size (--b) is larger than the last (--e).", "swap them", 2)
+        raise LaunchError("the first size (--b) is larger than the last (--e).", "swap them", 2)
     python = tool.pop("python") or sys.executable
-    return (
-        replace(options, timeout=_CHECK_TIMEOUT) if hurried else options,
-        [python, "-c", ""],
-        {"name": name, **tool},
-    )
+    return replace(options, timeout=_CHECK_TIMEOUT) if hurried else options, [python, "-c", ""], Tool(name, **tool)

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from ..errors import Problem
+from ..errors import LaunchError
 from ..launchers.table import ALIASES, LAUNCHERS
 from ..options import MAX_RANKS, Options
 from . import values
@@ -23,7 +23,7 @@ class _Flag(click.Option):
                 if not self.is_flag:
                     return text
                 if text.lower() not in _TRUE + _FALSE:
-                    raise Problem(f"{name} is {text[:80]!r}, which is neither on nor off.", "set it to 1 or 0", 2)
+                    raise LaunchError(f"{name} is {text[:80]!r}, which is neither on nor off.", "set it to 1 or 0", 2)
                 return str((text.lower() in _TRUE) == (flag in self.opts)).lower()
         return None
 
@@ -68,7 +68,7 @@ def wrapper() -> list[click.Parameter]:
             count(1, MAX_RANKS),
             "The number of ranks, where no launcher gives it.",
         ),
-        _flag("--watch/--no-watch", None, "End the job when a rank fails. [default: on]"),
+        _flag("--watch/--no-watch", None, "End the job when a rank fails. [default: on for Python]"),
         _flag("--grace", seconds(zero=True), "From a failure to the other ranks' SIGTERM."),
         _flag("--kill-after", seconds(zero=True), "From that SIGTERM to SIGKILL."),
         _flag("--node-timeout", seconds(), "End the job once a node has been unreachable this long."),
@@ -77,7 +77,8 @@ def wrapper() -> list[click.Parameter]:
             seconds(zero=True),
             "End the job once no collective has completed for this long.",
         ),
-        _flag("--log-dir", values.PATH, "Give each rank its own output files in this folder."),
+        _flag("--signal-window", seconds(zero=True), "How long ranks have to leave after the scheduler's signal."),
+        _flag("--log-dir", values.PATH, "Give each rank its own output files in this directory."),
         _flag("--report", values.PATH, "Write a JSON record of the run to this file."),
         _flag(
             "--bind",
@@ -140,7 +141,9 @@ def to_options(given: dict[str, Any]) -> tuple[Options, dict[str, Any]]:
     own = {name: given.pop(name) for name in Options.__dataclass_fields__}
     options = Options(**{name: value for name, value in own.items() if value is not None})
     if options.mpi_init is False and "mpi" in (options.backend, options.rdzv_backend):
-        raise Problem("--no-mpi-init rules out --backend mpi and --rdzv-backend mpi.", "leave out one of them", 2)
-    if options.stall_timeout and not options.watch:
-        raise Problem("--stall-timeout needs the watcher, which --no-watch turns off.", "leave out one of them", 2)
+        raise LaunchError("--no-mpi-init rules out --backend mpi and --rdzv-backend mpi.", "leave out one of them", 2)
+    if options.stall_timeout and options.watch is False:
+        raise LaunchError(
+            "--stall-timeout needs the supervisor, which --no-watch turns off.", "leave out one of them", 2
+        )
     return options, given

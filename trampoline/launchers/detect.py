@@ -3,7 +3,7 @@
 import os
 from dataclasses import replace
 
-from ..errors import Problem
+from ..errors import LaunchError
 from ..options import Options
 from . import slurm
 from .identity import Identity, number
@@ -21,11 +21,11 @@ def identify(context: Context, options: Options) -> Identity:
         identity = replace(identity, rank=0, sources=sources, warning=warning)
     if "size" not in identity.sources:
         source = identity.sources["rank"]
-        raise Problem(f"{source} gives a rank, but nothing gives the world size.", "pass --world-size N", 2)
+        raise LaunchError(f"{source} gives a rank, but nothing gives the world size.", "pass --world-size N", 2)
     if identity.rank is not None and identity.rank >= identity.size:
         rank, size = identity.sources["rank"], identity.sources["size"]
         cause = f"rank {identity.rank} ({rank}) lies outside a world of {identity.size} ({size})."
-        raise Problem(cause, "ranks run from 0 to the world size minus 1", 2)
+        raise LaunchError(cause, "ranks run from 0 to the world size minus 1", 2)
     return identity
 
 
@@ -37,7 +37,7 @@ def _named(context: Context, name: str) -> Launcher | None:
     launcher = next((row for row in LAUNCHERS if row.name == name), None)
     if launcher and not _is_present(launcher, context):
         cause = f"--launcher {name} needs {' and '.join(launcher.marker.split())} to be set."
-        raise Problem(cause, "start the wrapper with that launcher, or leave out --launcher", 2)
+        raise LaunchError(cause, "start the wrapper with that launcher, or leave out --launcher", 2)
     return launcher
 
 
@@ -69,7 +69,7 @@ def _read(launcher: Launcher, context: Context) -> Identity:
     sources = {field: name for field in fields if (name := first_set(getattr(launcher, field)))}
     if launcher.rank and "rank" not in sources:
         cause = f"{launcher.marker} points to the launcher {launcher.name}, but {launcher.rank} is not set."
-        raise Problem(cause, "name the right launcher with --launcher", 2)
+        raise LaunchError(cause, "name the right launcher with --launcher", 2)
     values = {field: number(env, name, low=int("size" in field)) for field, name in sources.items()}
     spent = launcher.pmi == "pmi" and context.pmi_fd is None and "PMI_PORT" not in env
     identity = Identity(
@@ -80,7 +80,7 @@ def _read(launcher: Launcher, context: Context) -> Identity:
         values.get("local_rank"),
         values.get("local_size"),
         key=" ".join(env.get(name, "") for name in launcher.key.split()),
-        hub_host=env.get(first_set(launcher.master), "").strip() or None,
+        coordinator_host=env.get(first_set(launcher.master), "").strip() or None,
         pmi=None if spent else launcher.pmi,
         pmi_fd=context.pmi_fd,
         sources=sources,
@@ -99,7 +99,7 @@ def _overrule(identity: Identity, options: Options) -> Identity:
     if options.world_size is not None:
         if "size" in sources and options.world_size != identity.size:
             cause = f"--world-size is {options.world_size}, but {sources['size']} is {identity.size}."
-            raise Problem(cause, "leave out --world-size, or give each process its --rank", 2)
+            raise LaunchError(cause, "leave out --world-size, or give each process its --rank", 2)
         sources["size"] = "--world-size"
         identity = replace(identity, size=options.world_size)
     return replace(identity, sources=sources)

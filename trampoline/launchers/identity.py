@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ..errors import Problem
+from ..errors import LaunchError
 from ..options import MAX_RANKS
 
 
@@ -16,9 +16,9 @@ class Identity:
     local_rank: int | None = None
     local_size: int | None = None
     key: str = ""  # the same on all ranks of this launch, and on no other's
-    run_id: str = ""
-    hub_host: str | None = None
-    is_hub: bool | None = None  # None: the hub is rank 0
+    step: str | None = None  # Slurm's JOB.STEP
+    coordinator_host: str | None = None
+    is_coordinator: bool | None = None  # None: the coordinator is rank 0
     pmi: str | None = None  # "pmi", "pmix" or "cray": how MPI_Init can reach the launcher
     pmi_fd: int | None = None
     tasks: Mapping[str, int] = field(default_factory=dict)  # ranks on each node, where the launcher says
@@ -30,5 +30,5 @@ def number(env: Mapping[str, str], name: str, low: int = 0, high: int = MAX_RANK
     text = env.get(name, "").strip()
     if not (text.isascii() and text.isdigit() and len(text) < 20 and low <= int(text) <= high):
         cause = f"{name} is {text[:80]!r}, which is not a number from {low} to {high}."
-        raise Problem(cause, f"correct or unset {name}", 2)
+        raise LaunchError(cause, f"correct or unset {name}", 2)
     return int(text)

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
+from .. import linux
+
 
 @dataclass(frozen=True)
 class Process:
@@ -25,18 +27,11 @@ class Context:
 
 def observe(env: Mapping[str, str]) -> Context:
     lineage = []
-    pid = os.getpid()
-    while pid > 0 and (fields := stat(pid)):
+    for pid in linux.lineage(os.getpid()):
         names = frozenset(entry.partition("=")[0] for entry in _entries(pid, "environ"))
         lineage.append(Process(pid, _entries(pid, "cmdline"), names))
-        pid = int(fields[1])
-    group = None if stat(os.getpid())[4:5] == ["0"] else str(os.getpgrp())
+    group = None if linux.stat(os.getpid())[4:5] == ["0"] else str(os.getpgrp())
     return Context(env, socket.gethostname(), tuple(lineage), group, _open_socket(env.get("PMI_FD", "")))
-
-
-def stat(pid: int) -> list[str]:
-    """The fields of /proc/PID/stat from the state on; none if the process is gone."""
-    return "".join(_entries(pid, "stat")).rpartition(")")[2].split()
 
 
 def _entries(pid: int, name: str) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from ..errors import Problem
+from ..errors import LaunchError
 from ..ranges import MAX_HOSTS, unfold_hosts
 from .identity import Identity
 from .process import Context
@@ -45,10 +45,10 @@ def refine(identity: Identity, context: Context) -> Identity:
         identity,
         node=node,
         local_size=identity.size if len(hosts) == 1 else None,
-        run_id=step,
+        step=step,
         # Only this task can be named by all without a message: rank 0 may be on any node.
-        hub_host=hosts[0],
-        is_hub=node == hosts[0] and identity.local_rank == 0,
+        coordinator_host=hosts[0],
+        is_coordinator=node == hosts[0] and identity.local_rank == 0,
         pmi=_pmi(context),
         tasks=tasks,
     )
@@ -61,7 +61,7 @@ def task_counts(text: str) -> list[int]:
         match = re.fullmatch(r"([0-9]{1,9})(?:\(x([0-9]{1,9})\))?", item)
         if not match or len(counts) + int(match[2] or 1) > MAX_HOSTS:
             cause = f"cannot read SLURM_STEP_TASKS_PER_NODE {text[:200]!r}."
-            raise Problem(cause, "leave it as srun sets it", 2)
+            raise LaunchError(cause, "leave it as srun sets it", 2)
         counts += [int(match[1])] * int(match[2] or 1)
     return counts
 

@@ -6,7 +6,7 @@ import socket
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from ..errors import Problem
+from ..errors import LaunchError
 from . import slurm
 from .identity import Identity
 from .process import Context
@@ -14,7 +14,7 @@ from .process import Context
 
 @dataclass(frozen=True)
 class Launcher:
-    """Each text field lists names, parted by spaces. Of a field's variables, the first that is set counts."""
+    """Each text field lists names, separated by spaces. Of a field's variables, the first that is set counts."""
 
     name: str
     marker: str  # all of these are set where this launcher ran
@@ -51,7 +51,7 @@ def _kubernetes(identity: Identity, context: Context) -> Identity:
     # Behind a headless Service, pod 3 is "train-3.workers.default.svc.cluster.local".
     name, dot, domain = socket.getfqdn(context.host).partition(".")
     first = re.sub(r"-\d+$", "-0", name) + dot + domain
-    return replace(identity, hub_host=identity.hub_host or first, key=first)
+    return replace(identity, coordinator_host=identity.coordinator_host or first, key=first)
 
 
 def _sagemaker(identity: Identity, context: Context) -> Identity:
@@ -60,9 +60,9 @@ def _sagemaker(identity: Identity, context: Context) -> Identity:
         rank = hosts.index(context.env["SM_CURRENT_HOST"].strip())
     except (ValueError, TypeError):
         cause = f"SM_HOSTS {context.env['SM_HOSTS'][:200]!r} is not a JSON list that holds SM_CURRENT_HOST."
-        raise Problem(cause, "leave both as SageMaker sets them", 2) from None
+        raise LaunchError(cause, "leave both as SageMaker sets them", 2) from None
     sources = {"rank": "SM_CURRENT_HOST", "size": "SM_HOSTS"}
-    return replace(identity, rank=rank, size=len(hosts), hub_host=hosts[0], sources=sources)
+    return replace(identity, rank=rank, size=len(hosts), coordinator_host=hosts[0], sources=sources)
 
 
 def _family(prefix: str) -> tuple[str, str, str, str]:
@@ -160,7 +160,7 @@ LAUNCHERS = (
     ),
 )
 
-# Their nodes tend to share folders, and no address translation stands between them.
+# Their nodes tend to share directories, and no address translation stands between them.
 HPC_LAUNCHERS = ("openmpi", "mvapich", "hydra", "flux", "jsrun", "slurm", "pals")
 
 ALIASES = {"srun": "slurm", "ompi": "openmpi", "mpich": "hydra", "intelmpi": "hydra", "k8s": "kubernetes"}

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from .. import pyargs
-from ..errors import Problem
+from ..errors import LaunchError
 
 BOOT = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "boot", "main.py")
+HELD_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)  # blocked from the wrapper's start until the program runs
 
 _PYTHON = re.compile(r"(python|pypy)[0-9.]*[dmt]*")
 # What pip writes where the interpreter's path is too long for "#!", or has a space.
@@ -42,9 +43,9 @@ def find(argv: Sequence[str]) -> Command:
     path = name if "/" in name else shutil.which(name) or shutil.which(name, os.F_OK)
     if not path or not os.path.exists(path):
         hint = f"python {name}" if name.endswith(".py") else "its full path"
-        raise Problem(f"{name!r}: command not found.", f"check the name and PATH, or write {hint}", 127)
+        raise LaunchError(f"{name!r}: command not found.", f"check the name and PATH, or write {hint}", 127)
     if os.path.isdir(path) or not os.access(path, os.X_OK):
-        raise Problem(f"{name!r} is not an executable file.", "chmod +x it, or name its interpreter first", 126)
+        raise LaunchError(f"{name!r} is not an executable file.", "chmod +x it, or name its interpreter first", 126)
     interpreter, args = ([name], []) if _is_python(name) else _shebang(path)
     args += argv[1:]
     if interpreter and shutil.which(interpreter[-1]) and pyargs.parse(args):
@@ -64,9 +65,9 @@ def execute(argv: list[str], path: str | None = None) -> NoReturn:
             os.execv("/bin/sh", ["/bin/sh", path, *argv[1:]])  # a script without "#!", as execvp(3) runs it
     except FileNotFoundError:
         fix = "correct its #! line; a line end from Windows also causes this"
-        raise Problem(f"the interpreter of {argv[0]!r} does not exist.", fix, 127) from None
+        raise LaunchError(f"the interpreter of {argv[0]!r} does not exist.", fix, 127) from None
     except OSError as error:
-        raise Problem(f"cannot run {argv[0]!r}: {error.strerror}.", "check its type and permissions", 126) from None
+        raise LaunchError(f"cannot run {argv[0]!r}: {error.strerror}.", "check its type and permissions", 126) from None
 
 
 def _head(path: str) -> str:

@@ -11,9 +11,9 @@ def cores(cpus: Iterable[int], root: str = "/") -> list[list[int]]:
     """The hardware threads of each core, socket after socket."""
     found: dict[tuple[int, int], list[int]] = {}
     for cpu in sorted(cpus):
-        folder = f"{root}/sys/devices/system/cpu/cpu{cpu}/topology"
-        package = int(read_text(f"{folder}/physical_package_id") or 0)
-        first_sibling = min(unfold(read_text(f"{folder}/thread_siblings_list")), default=cpu)
+        directory = f"{root}/sys/devices/system/cpu/cpu{cpu}/topology"
+        package = int(read_text(f"{directory}/physical_package_id") or 0)
+        first_sibling = min(unfold(read_text(f"{directory}/thread_siblings_list")), default=cpu)
         found.setdefault((package, first_sibling), []).append(cpu)
     return [found[key] for key in sorted(found)]
 

@@ -98,9 +98,9 @@ def _amd(root: str) -> list[tuple[str, str]]:
     return gpus
 
 
-def _listing(folder: str) -> list[str]:
+def _listing(directory: str) -> list[str]:
     with suppress(OSError):
-        return os.listdir(folder)
+        return os.listdir(directory)
     return []
 
 

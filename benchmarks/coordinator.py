@@ -1,0 +1,105 @@
+"""The real coordinator and the real client at sizes that no test cluster holds. Each task is a connection on loopback.
+
+Usage: python benchmarks/coordinator.py
+"""
+
+import argparse
+import multiprocessing
+import os
+import resource
+import socket
+import time
+from dataclasses import replace
+
+from trampoline.ipc import messages as m
+from trampoline.ipc.channel import Channel
+from trampoline.ipc.loop import Loop
+from trampoline.options import Options
+from trampoline.rendezvous import client, network
+from trampoline.rendezvous.endpoint import Location
+from trampoline.rendezvous.server import Server
+from trampoline.supervisor.coordinator import Coordinator
+from trampoline.supervisor.report import Report
+
+PER_NODE = 8
+PER_PROCESS = 512
+OPEN_FILES = 1024
+TIMEOUT = 600
+ENDS = (m.End("exit"), m.End("exit", 99), m.End("signal", 143), m.End("exception", 1, secondary=True))
+
+FORK = multiprocessing.get_context("fork")
+
+
+def request(task: int, tasks: int) -> m.JoinRequest:
+    node, options = f"node{task // PER_NODE:05}", Options().shared()
+    return m.JoinRequest(task, tasks, node, options=options, python=True, cpus="0-127", ports=(10001, 10000))
+
+
+def say_all(channel: Channel, task: int, signalled: bool) -> None:
+    """What a supervisor sends in a job that ends well, or on the scheduler's SIGTERM with mixed endings."""
+    for phase in ("mpi", "torch", "store", "group", "program"):
+        channel.send(m.PhaseChanged(task, phase, "", {phase: 1.0}, {"torch": "2"}))
+    channel.send(m.TaskStarted())
+    if signalled:
+        channel.send(m.Signalled("SIGTERM"))
+    channel.send(m.RankEnded(task, ENDS[task % len(ENDS) * signalled]))
+    channel.send(m.TaskExited(stays=False))
+
+
+def be_tasks(location: Location, mine: range, tasks: int, signalled: bool) -> None:
+    channels = [client.join(location, request(task, tasks), TIMEOUT) for task in mine]
+    for task, channel in zip(mine, channels, strict=True):
+        assert client.wait_for_assignment(channel).node_rank == task // PER_NODE
+        say_all(channel, task, signalled)
+    for channel in channels:
+        while not isinstance(channel.receive_one(), m.Release):
+            pass
+
+
+def be_coordinator(location: Location, listener: socket.socket, tasks: int, signalled: bool) -> None:
+    start, before = time.monotonic(), resource.getrusage(resource.RUSAGE_SELF)
+    ours, theirs = map(Channel, socket.socketpair())
+    members = Server(request(0, tasks), {}, TIMEOUT, print).gather(listener, location, m.Endpoint((), 0), theirs)
+    for member in members[1:]:
+        member.channel.send(member.assignment)
+    loop, report = Loop(), Report("simulation", tasks, time.time(), None)
+    Coordinator(loop, Options(), report, members, print).start(watched=True)
+    loop.listen(ours, lambda message: isinstance(message, m.Release) and loop.stop(), print)
+    say_all(ours, 0, signalled)
+    loop.run()
+    assert all(record.end for record in report.ranks)
+    wall, cpu = time.monotonic() - start, time.process_time()
+    grown = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before.ru_maxrss) / 1024
+    print(f"{tasks:6}{wall:8.1f}{cpu:7.2f}{grown:7.1f}{cpu / tasks * 1e3:9.2f}{grown * 1024 / tasks:10.1f}", flush=True)
+
+
+def simulate(tasks: int, signalled: bool) -> None:
+    with network.listen(0, private=True) as listener:
+        location = Location(os.urandom(12).hex(), False, (network.port_of(listener),), (network.LOOPBACK,))
+        own = replace(location, is_coordinator=True)
+        processes = [FORK.Process(target=be_coordinator, args=(own, listener, tasks, signalled))]
+        processes[0].start()
+    for first in range(1, tasks, PER_PROCESS):
+        mine = range(first, min(tasks, first + PER_PROCESS))
+        processes.append(FORK.Process(target=be_tasks, args=(location, mine, tasks, signalled)))
+        processes[-1].start()
+    for process in processes:
+        process.join()
+    if any(process.exitcode for process in processes):
+        raise SystemExit(f"the simulation of {tasks} tasks failed")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--tasks", type=int, nargs="+", default=(1024, 4096, 16384))
+    parser.add_argument("--signalled", action="store_true", help="end on SIGTERM, with mixed endings")
+    args = parser.parse_args()
+
+    resource.setrlimit(resource.RLIMIT_NOFILE, (OPEN_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    print(" tasks  wall s  CPU s    MiB  ms/task  KiB/task", flush=True)
+    for tasks in args.tasks:
+        simulate(tasks, args.signalled)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""The wrapper's group, and programs that make their own."""
+
+import pytest
+from harness import ALL_REDUCE
+
+
+def test_a_shell_script_probes_trains_and_evaluates(cluster):
+    cluster.program(ALL_REDUCE)
+    cluster.write(
+        "run.sh",
+        """
+        if [ $RANK = 0 ]; then python -c 'import torch; print("version", torch.__version__)'; fi
+        python p.py && python p.py
+        """,
+    )
+    result = cluster.run("srun -N2 -n2 --mpi=pmi2 trampoline -- bash run.sh").ok()
+    assert result.column("total") == [3] * 4 and result.out.count("version") == 1
+
+
+LIGHTNING = """
+import pytorch_lightning as pl, torch
+
+class Model(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(2, 1)
+    def training_step(self, batch):
+        if self.global_step == 2:
+            mark(f"up{RANK}")
+            show(size=self.trainer.world_size, environment=type(self.trainer.strategy.cluster_environment).__name__)
+            if steps > 100:  # Lightning saves inside its handler, and deadlocks if a rank is then in backward
+                wait_for("requeued")
+        time.sleep(0.05)
+        return self.layer(batch).square().mean()
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+nodes, steps = map(int, sys.argv[1:])
+trainer = pl.Trainer(strategy="ddp", num_nodes=nodes, devices=2 // nodes, max_steps=steps, enable_progress_bar=False)
+trainer.fit(Model(), torch.utils.data.DataLoader(torch.randn(64, 2)))
+"""
+
+
+def test_lightning_under_plain_srun(cluster):
+    cluster.program(LIGHTNING)
+    assert cluster.run("srun -n2 trampoline -- python p.py 1 4", timeout=240).ok().column("size") == [2, 2]
+
+
+@pytest.mark.parametrize("command", ["python", "env python"])
+def test_lightning_keeps_its_checkpoint_and_requeue(cluster, command):
+    cluster.program(LIGHTNING)
+    cluster.run(
+        f"""
+        sbatch -Q -N2 --ntasks-per-node=1 --signal=USR1@60 -o out --wrap 'srun trampoline -- {command} p.py 2 100000'
+        wait_for up0 up1
+        scancel --signal=USR1 1
+        until scontrol show job 1 | grep -q Restarts=1; do sleep 0.1; done
+        touch requeued
+        scancel 1
+        while ps -C python >/dev/null; do sleep 0.1; done
+        """,
+        timeout=240,
+    ).ok()
+    assert "SLURMEnvironment" in cluster.read("out")
+    assert list(cluster.directory.glob("hpc_ckpt_*.ckpt"))

@@ -1,0 +1,82 @@
+"""Options, as flags and as variables."""
+
+import pytest
+
+
+@pytest.mark.parametrize(
+    "variables, field, value",
+    [
+        ({"TRAMPOLINE_BACKEND": " NCCL\r\n"}, "backend", "nccl"),
+        ({"TRAMPOLINE_BACKEND": " "}, "backend", "auto"),
+        ({"TRAMPOLINE_DIST_INIT": "Off "}, "dist_init", False),
+        ({"TRAMPOLINE_NO_MPI_INIT": "1"}, "mpi_init", False),
+        ({"TRAMPOLINE_MPI_INIT": "YES"}, "mpi_init", True),
+        (
+            {"TRAMPOLINE_LAUNCHER": "Open MPI", "OMPI_COMM_WORLD_RANK": "0\r", "OMPI_COMM_WORLD_SIZE": " 1"},
+            "launcher",
+            "openmpi",
+        ),
+    ],
+)
+def test_variables(job, variables, field, value):
+    assert job.run("trampoline python", TRAMPOLINE_DRY_RUN="true", **variables).quiet().column(field) == [value]
+
+
+def test_a_flag_beats_its_variable(job):
+    result = job.run(
+        "trampoline --dry-run --backend gloo --dist-init python", TRAMPOLINE_BACKEND="mpi", TRAMPOLINE_DIST_INIT="0"
+    )
+    assert result.column("backend") == ["gloo"] and result.column("dist_init") == [True]
+
+
+@pytest.mark.parametrize(
+    "command, words",
+    [
+        ("trampoline", "no command"),
+        ("trampoline --", "no command"),
+        ("trampoline --bakend gloo true", "--backend"),
+        ("trampoline --timeout 0 true", "above 0"),
+        ("trampoline --timeout nan true", "'nan'"),
+        ("trampoline --init-timeout 9999h true", "2000000"),
+        ("trampoline --round-robin 0 true", "1 to 64"),
+        ("trampoline --launcher pbs true", "slurm"),
+        ("trampoline --backend 'a;b' true", "backend's name"),
+        ("trampoline --import ../x true", "module"),
+        ("trampoline --rdzv-conf timeout true", "KEY=VALUE"),
+        ("trampoline --rdzv-endpoint host:99999 true", "65535"),
+        ("trampoline --world-size 2 true", "--rank"),
+        ("trampoline --world-size 2 --rank 1 true", "--rdzv-endpoint"),
+        ("trampoline --world-size 2 --rdzv-backend c10d true", "--rdzv-endpoint"),
+        ("trampoline --backend mpi --no-mpi-init python", "--no-mpi-init"),
+        ("trampoline --rdzv-backend mpi true", "innermost"),
+        ("trampoline --no-watch --stall-timeout 5 true", "--no-watch"),
+        ("trampoline bench --b 1m --e 8", "first size"),
+        ("trampoline bench --e 1T", "64G"),
+        ("trampoline bench --collective gossip", "all_reduce"),
+        ("TRAMPOLINE_WATCH=maybe trampoline true", "TRAMPOLINE_WATCH"),
+        ("MASTER_PORT=http trampoline true", "MASTER_PORT"),
+    ],
+)
+def test_bad_input(job, command, words):
+    assert job.run(command).refused(words, status=2).out == ""
+
+
+def test_the_commands_words_are_its_own(job):
+    assert job.run("trampoline echo --dry-run -- -v '$HOME;' check").quiet().out == "--dry-run -- -v $HOME; check\n"
+
+
+@pytest.mark.parametrize("name", ["check", "bench"])
+def test_kept_words(job, name):
+    job.write(f"bin/{name}", "#!/bin/sh\necho mine")
+    assert job.run(f"PATH=bin:$PATH trampoline -- {name}").quiet().out == "mine\n"
+    assert f"Usage: trampoline {name}" in job.run(f"PATH=bin:$PATH trampoline -v {name} --help").quiet().out
+
+
+def test_help_and_version(job):
+    assert "--no-dist-init" in job.run("trampoline --help").quiet().out
+    assert job.run("python -m trampoline --version").quiet().out.startswith("trampoline, version 0.")
+
+
+def test_the_wrapper_imports_neither_torch_nor_mpi4py(job):
+    imports = job.run("mpiexec -n 2 python -X importtime -m trampoline -- true").ok().err
+    assert "click" in imports and "torch" not in imports and "mpi4py" not in imports

@@ -1,0 +1,32 @@
+"""What the tests' programs share. The harness copies it beside each."""
+
+import json
+import os
+import time
+
+RANK = int(os.environ.get("RANK", -1))
+
+
+def show(**fields):
+    """Print one JSON line, in one write."""
+    os.write(1, json.dumps({"rank": RANK, **fields}).encode() + b"\n")
+
+
+def mark(name):
+    with open(name, "w") as file:
+        file.write(str(os.getpid()))
+
+
+def wait_for(*names):
+    while not all(map(os.path.exists, names)):
+        time.sleep(0.02)
+
+
+def meet():
+    mark(f"up{RANK}")
+    wait_for(*(f"up{rank}" for rank in range(int(os.environ["WORLD_SIZE"]))))
+
+
+def published():
+    words = ("RANK", "SIZE", "MASTER", "RUN_ID", "IFNAME", "PROCID", "STEP_NUM_TASKS", "NODENAME")
+    return {name: value for name, value in os.environ.items() if any(word in name for word in words)}

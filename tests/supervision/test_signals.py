@@ -1,0 +1,120 @@
+"""Each rank gets each signal once, and a rank that leaves in answer to one stops nobody."""
+
+import os
+import pty
+import select
+import signal
+import time
+
+import pytest
+from harness import BARE, BIN, SRUN_MPI, check_summary, library
+
+STRICT = "--grace 0 --kill-after 0 --report run.json"
+UP = "wait_for up0 up1 up2"
+
+
+def test_a_signal_arrives_once_and_workers_get_it_as_without_the_wrapper(site):
+    site.use("count_signals")
+    script = "rm -f up? ; {} python p.py & " + f"{UP}; {site.signal('USR1')}; wait $!"
+    bare = site.run(script.format(f"{site.launch} bash -c 'RANK=${{SLURM_PROCID:-$PMI_RANK}} exec \"$@\"' -")).ok()
+    wrapped = site.run(script.format(f"{site.launch} {BARE}")).ok()
+    assert wrapped.rows == bare.rows and wrapped.column("own") == [1] * 3
+
+
+@pytest.mark.parametrize("launcher", ["openmpi4", "openmpi5", "torchrun"])
+def test_a_signal_arrives_once_from_other_launchers(job, launcher):
+    job.use("count_signals")
+    start, name = "torchrun --standalone --nproc-per-node 3 --no-python", "TERM"
+    if launcher != "torchrun":
+        start, name = f"{library(launcher).mpirun} -n 3", "USR1"
+    result = job.run(f"{start} {BARE} python p.py & {UP}; kill -{name} $!; wait $!")
+    assert result.column("own") == result.column("worker") == [1] * 3
+
+
+def test_a_signal_to_one_task_reaches_its_rank_alone(job):
+    job.use("count_signals")
+    result = job.run(f"{job.launch} {BARE} python p.py & {UP}; kill -USR1 $(ps -o ppid= $(<up1)); wait $!").quiet()
+    assert (result.column("own"), result.column("worker")) == ([0, 1, 0], [0, 0, 0])
+
+
+def test_every_save_completes(site):
+    site.use("save_on_signal")
+    result = site.run(f"{site.launch} {BARE} {STRICT} python p.py USR1 99 & {UP}; {site.signal('USR1')}; wait $!")
+    assert result.column("event") == ["signal", "saved"] * 3
+    assert result.status == 99 and not result.said
+    assert (site.report()["outcome"], site.report()["signals"]) == ("signalled", ["SIGUSR1"])
+
+
+@pytest.mark.parametrize("name, status, mpi", [("USR2", 1, "mpich"), ("TERM", 143, "openmpi5"), ("USR1", 0, "mpich")])
+def test_every_save_completes_with_mpi_up(slurm, name, status, mpi):
+    slurm.use("save_on_signal")
+    start = f"{slurm.launch} --mpi={SRUN_MPI[mpi]} trampoline --no-dist-init {STRICT} python p.py {name} {status}"
+    result = slurm.run(f"{start} & {UP}; {slurm.signal(name)}; wait $!", **library(mpi).env)
+    assert result.column("event") == ["signal", "saved"] * 3
+    assert result.status == status and not result.said
+
+
+def test_a_cancelled_job_is_no_failure(slurm):
+    slurm.use("save_on_signal")
+    result = slurm.run(f"{slurm.launch} {BARE} {STRICT} python p.py TERM 143 & {UP}; scancel 1; wait $!")
+    assert result.status and not result.said and result.column("event") == ["signal", "saved"] * 3
+    assert slurm.report()["outcome"] == "signalled"
+
+
+def test_a_cancelled_job_with_no_handler(slurm):
+    slurm.program("meet(); time.sleep(600)")
+    result = slurm.run(f"{slurm.launch} {BARE} {STRICT} python p.py & {UP}; scancel 1; wait $!")
+    assert result.status and not result.said and slurm.report()["outcome"] == "signalled"
+
+
+@pytest.mark.parametrize(
+    "failure, window, delay", [("1 / 0", "30m", 0), ("sys.exit(1)", "1", 2), ("sys.exit(1)", "4", 0)]
+)
+def test_a_signal_that_the_job_survives_hides_no_failure(site, failure, window, delay):
+    site.program(f"""
+        signal.signal(signal.SIGUSR1, lambda *_: mark(f"saved{{RANK}}"))
+        meet()
+        wait_for("saved0", "saved1", "saved2")
+        time.sleep({delay} if RANK == 2 else 600)
+        {failure}
+    """)
+    start = f"{site.launch} {BARE} {STRICT} --signal-window {window} python p.py"
+    check_summary(site, site.run(f"{start} & {UP}; {site.signal('USR1')}; wait $!"), 2, 1, "")
+
+
+def test_a_signal_while_torch_loads_is_held(site):
+    site.write(
+        "slow/torch/__init__.py", "import os, time\nopen('up' + os.environ['RANK'], 'w').write('1')\ntime.sleep(2)"
+    )
+    site.write("slow/sitecustomize.py", "import os\nif 'RANK' in os.environ:\n    import torch")
+    site.program("signal.signal(signal.SIGUSR1, lambda *_: show()); time.sleep(3)")
+    result = site.run(f"{site.launch} {BARE} python p.py & {UP}; {site.signal('USR1')}; wait $!", PYTHONPATH="slow")
+    assert len(result.ok().rows) == 3
+
+
+def test_standard_input_reaches_rank_0(site):
+    site.program("RANK or show(text=input())")
+    assert site.run(f"echo hello | {site.launch} {BARE} python p.py").quiet().column("text") == ["hello"]
+
+
+def test_a_terminal_serves_breakpoint_and_ctrl_c(job):
+    job.use("at_a_terminal")
+    pid, terminal = pty.fork()
+    if not pid:
+        os.chdir(job.directory)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        os.execv(BIN / "trampoline", [*BARE.split(), "--watch", str(BIN / "python"), "p.py"])
+    screen, deadline = b"", time.monotonic() + 60
+    try:
+        for wanted, keys in [(b"(Pdb)", b"p 6 * 7\n"), (b"42", b"c\n"), (b"waiting", b"\x03"), (b"interrupts: 1", b"")]:
+            while wanted not in screen:
+                assert select.select([terminal], [], [], max(0, deadline - time.monotonic()))[0], screen
+                screen += os.read(terminal, 4096)
+            os.write(terminal, keys)
+    except BaseException:
+        os.kill(pid, signal.SIGKILL)
+        raise
+    finally:
+        status = os.waitpid(pid, 0)[1]
+        os.close(terminal)
+    assert status == 0

@@ -1,0 +1,155 @@
+"""The rank's end of the connection to its supervisor."""
+
+import _thread
+import faulthandler
+import os
+import signal
+import socket
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from ..errors import log
+from ..ipc import messages as m
+from ..ipc.channel import Channel
+from .descriptors import PrivateFd
+
+_RELEASE_WAIT = 10.0
+
+
+def start_thread(function: Callable[[], object]) -> bool:
+    """Start a thread that `threading` does not list and that takes no signals. False if there is no room for one."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        _thread.start_new_thread(function, ())
+    except RuntimeError:
+        return False
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    return True
+
+
+class SupervisorClient:
+    """Once the program runs, nothing waits on this connection, so the program may close it."""
+
+    def __init__(self, config: m.BootConfig) -> None:
+        self.versions: dict[str, str] = {}
+        self._config = config
+        self._socket, self._dumps, self.stdout, self.stderr = (
+            PrivateFd(fd) if fd else None
+            for fd in (config.fds.supervisor, config.fds.dumps, config.fds.stdout, config.fds.stderr)
+        )
+        self._phase, self._since = "python", time.monotonic()
+        self._seconds = {"wrapper": time.time() - config.started}
+        self._ended = False
+        self._job_failed = False
+        self._released = _thread.allocate_lock()
+        self._undo: list[Callable[[], object]] = []
+        os.register_at_fork(after_in_child=self._disconnect)
+
+    @property
+    def is_connected(self) -> bool:
+        return bool(self._socket and self._socket.get())
+
+    def send(self, message: m.Message, fds: Sequence[int] = ()) -> bool:
+        with self._channel() as channel:
+            return bool(channel and channel.send(message, fds))
+
+    def phase(self, name: str, hint: str = "") -> str:
+        """Enter a phase, and return the last one. `hint` is shown if the rank dies in it."""
+        last = self._phase if name == self._phase else self._close_phase()
+        self._phase = name
+        self.send(m.PhaseChanged(self._config.rank, name, hint, self._seconds, self.versions))
+        return last
+
+    def log_once(self, text: str) -> None:
+        """Once for the job, however many ranks log it."""
+        if not self.send(m.Notice(text)) and self._config.rank == 0:
+            self.log(text)
+
+    def log(self, text: str) -> None:
+        log(text, (self.stderr and self.stderr.get()) or 2)
+
+    def join(self, endpoint: m.Endpoint) -> m.Plan:
+        """Have the supervisor join the rendezvous at an endpoint that MPI has carried."""
+        self.send(endpoint)
+        with self._channel() as channel, suppress(OSError):
+            match channel and channel.receive_one():
+                case m.Plan() as plan:
+                    return plan
+                case m.Stop(status):
+                    raise SystemExit(status)
+        raise SystemExit(1)
+
+    def exit_on_stop(self, leave: Callable[[int], object]) -> None:
+        """For a rank that is its launcher's own task: if start-up fails elsewhere, exit with that failure's status."""
+
+        def listen() -> None:
+            with self._channel() as channel, suppress(OSError):
+                while channel:
+                    if isinstance(message := channel.receive_one(), m.Stop) and not self._ended:
+                        time.sleep(0.25)  # Slurm clears the node, and the summary must be out by then
+                        leave(message.status)
+            self._released.release()
+
+        self._released.acquire()
+        if not start_thread(listen):
+            self._released.release()
+
+    def ready(self) -> None:
+        self.phase("program")
+        if not self._config.watched:
+            self._report(m.End("unwatched"))
+        elif dumps := self._dumps and self._dumps.get():
+            # A Python handler could not run inside an MPI or gloo call. These need no GIL.
+            faulthandler.register(signal.SIGURG, dumps, all_threads=False)
+            self._undo.append(lambda: faulthandler.unregister(signal.SIGURG))
+            if not faulthandler.is_enabled():
+                faulthandler.enable(dumps, all_threads=False)
+                self._undo.append(faulthandler.disable)
+
+    def end(self, end: m.End) -> bool:
+        """Report how the program has ended. Returns whether a supervisor was there to hear it."""
+        self._close_phase()
+        return self._report(end)
+
+    def job_failed(self) -> bool:
+        with self._channel() as channel, suppress(OSError):
+            if channel and channel.socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT):
+                self._job_failed |= any(isinstance(message, m.Stop) for message in channel.receive())
+        return self._job_failed
+
+    def _report(self, end: m.End) -> bool:
+        self._ended = True
+        sent = self.send(m.RankEnded(self._config.rank, end, self._seconds))
+        if sent and not self._config.watched:  # the launcher may kill the detached supervisor with this rank
+            self._released.acquire(timeout=_RELEASE_WAIT)
+            self._disconnect()
+        return sent
+
+    def _close_phase(self) -> str:
+        now = time.monotonic()
+        spent, self._since = now - self._since, now
+        self._seconds[self._phase] = self._seconds.get(self._phase, 0) + spent
+        if self._config.options.verbose:
+            self.log(f"rank {self._config.rank}: {self._phase} took {spent:.3f} s")
+        return self._phase
+
+    @contextmanager
+    def _channel(self) -> Iterator[Channel | None]:
+        fd = self._socket and self._socket.get()
+        if not fd:
+            yield None
+            return
+        connection = socket.socket(socket.AF_UNIX, fileno=fd)
+        try:
+            connection.setblocking(True)  # whatever the program's default timeout
+            yield Channel(connection)
+        finally:
+            connection.detach()
+
+    def _disconnect(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+        for fd in filter(None, (self._socket, self._dumps)):
+            fd.close()

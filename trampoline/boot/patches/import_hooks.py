@@ -1,0 +1,60 @@
+"""`sys.meta_path`: the other patches must wait until the program imports their module."""
+
+import importlib.util
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+_Around = Callable[[], AbstractContextManager[object]]
+
+
+def after_import(name: str, action: Callable[[], object]) -> None:
+    @contextmanager
+    def around() -> Iterator[None]:
+        yield
+        action()
+
+    if name in sys.modules:
+        action()
+    else:
+        around_import(name, around)
+
+
+def around_import(name: str, around: _Around) -> None:
+    if _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)
+    _finder.pending[name] = around
+
+
+class _Finder:
+    def __init__(self) -> None:
+        self.pending: dict[str, _Around] = {}
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if not (around := self.pending.pop(name, None)):
+            return None
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self.pending[name] = around  # the caller may only be looking
+        if spec and spec.loader:
+            spec.loader = _Loader(spec.loader, around)
+        return spec
+
+
+class _Loader:
+    def __init__(self, loader: Any, around: _Around) -> None:
+        self._loader, self._around = loader, around
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        _finder.pending.pop(module.__spec__.name, None)
+        with self._around():
+            self._loader.exec_module(module)
+
+
+_finder = _Finder()

@@ -1,0 +1,39 @@
+"""`sys.stdout` and `sys.stderr`: what a rank has printed must outlive its death, and a full disk under --log-dir."""
+
+import errno
+import os
+import sys
+from typing import Any
+
+from ..client import SupervisorClient
+from ..descriptors import PrivateFd
+
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.ESTALE, errno.EROFS)
+
+
+def buffer_by_line() -> None:
+    if sys.__stdout__ and not sys.__stdout__.write_through:
+        sys.__stdout__.reconfigure(line_buffering=True)
+
+
+def survive_full_disk(client: SupervisorClient) -> None:
+    """Send the output back to the console instead of raising."""
+    for stream, console in ((sys.stdout, client.stdout), (sys.stderr, client.stderr)):
+        if stream and console:
+            _guard(getattr(stream.buffer, "raw", stream.buffer), console, client)
+
+
+def _guard(file: Any, console: PrivateFd, client: SupervisorClient) -> None:
+    write = file.write
+
+    def write_somewhere(data: bytes) -> Any:
+        try:
+            return write(data)
+        except OSError as error:
+            if error.errno not in _DISK_ERRORS or not (fd := console.get()):
+                raise
+            os.dup2(fd, file.fileno())
+            client.log_once(f"warning: cannot write a log ({error.strerror}), so output goes on at the console.")
+            return write(data)
+
+    file.write = write_somewhere

@@ -1,0 +1,1 @@
+"""Messages between the project's processes, and the loop that waits for them."""

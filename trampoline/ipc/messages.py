@@ -1,0 +1,313 @@
+"""Every message between the project's processes, and the one decoder. On the wire, each is a line of JSON."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, is_dataclass
+from types import UnionType
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast, get_args, get_origin
+
+from ..options import Options, Tool
+
+if TYPE_CHECKING:
+    from typing_extensions import dataclass_transform
+else:  # only mypy reads it, and Python 3.10 lacks it
+    dataclass_transform = lambda **_: lambda cls: cls  # noqa: E731
+
+PROTOCOL = 2  # raise it with any change to a message that crosses between nodes
+
+T = TypeVar("T")
+
+_BY_NAME: dict[str, type["Message"]] = {}
+
+
+@dataclass_transform(frozen_default=True)
+class Message:
+    """Each subclass is a frozen dataclass."""
+
+    wire_name: str
+
+    def __init_subclass__(cls, name: str | None = None) -> None:
+        cls.wire_name = name or cls.__name__
+        _BY_NAME[cls.wire_name] = dataclass(frozen=True)(cls)
+
+
+# The handshake that all releases share, so that two of them can name each other. These must never change.
+
+
+class Greeting(Message, name="hub"):
+    greeting: str
+    protocol: int = 1
+    release: str = "0.1.0"
+
+
+class ForeignTask(Message):
+    rank: int
+    size: int
+    node: str
+    problem: str = ""  # a task of protocol 1 does not notice the mismatch, and leaves this empty
+    status: int = 2
+
+
+class ForeignJoin(Message, name="hello"):
+    key: str
+    hello: ForeignTask
+
+
+class Accepted(Message, name="wait"):
+    pass
+
+
+class Abort(Message, name="stop"):
+    status: int
+
+
+# The rendezvous.
+
+
+class JoinRequest(Message):
+    rank: int
+    size: int
+    node: str
+    key: str = ""
+    options: Mapping[str, str] = field(default_factory=dict)
+    address: str = ""  # that of the connection to the coordinator
+    chosen_address: str = ""  # that of --interface
+    python: bool = False
+    gpu_mask: str = ""
+    cpus: str = ""  # "0-31,64-95"
+    gpu_cpus: Sequence[str] = ()  # under --bind gpu, the CPUs near each visible GPU
+    ports: Sequence[int] = ()  # rank 0's store port and free port
+    watch_any_command: bool = False
+    error: str | None = None
+    status: int = 0
+    warnings: Sequence[str] = ()
+
+
+class JobInfo(Message):
+    run: str  # a name that no other run has
+    all_python: bool
+    watch_any_command: bool
+    coordinator_rank: int
+    coordinator_node: str
+    deputy: int | None  # the rank whose supervisor reports the loss of the coordinator
+    third_parties: Sequence[str]  # addresses of a few nodes that run neither of those two
+
+
+class RankAssignment(Message):
+    """Its size does not depend on the world's, so the rendezvous grows linearly."""
+
+    job: JobInfo
+    local_rank: int
+    local_size: int
+    node_rank: int
+    nodes: int
+    address: str
+    master_addr: str
+    store_port: int
+    master_port: int
+    gpu_slot: int  # place among the node's ranks that see the same GPUs
+    cpu_pool: str
+    cpu_slot: int  # place among the node's ranks that draw on the same pool
+    cpu_sharers: int
+
+
+class Endpoint(Message):
+    """Where the coordinator listens. A file, MPI or a rendezvous of torch's carries it to the other tasks."""
+
+    hosts: Sequence[str]
+    port: int
+    key: str = ""
+
+
+class TorchRendezvous(Message):
+    backend: str
+    endpoint: str
+    run_id: str
+    size: int
+    conf: Mapping[str, str]
+    timeout: float
+
+
+class TorchRank(Message):
+    rank: int
+
+
+class TorchError(Message):
+    text: str
+
+
+# From the wrapper to boot.
+
+
+class Plan(Message):
+    variables: Mapping[str, str]
+    sources: Mapping[str, str]
+    cpus: Sequence[int] | None  # None: left as the launcher set them
+    gpu_slot: int
+    address: str
+    store_host: str
+    store_port: int
+    log_directory: str | None
+
+
+class Descriptors(Message):
+    store: int | None = None  # rank 0's listener
+    supervisor: int | None = None
+    dumps: int | None = None  # a pipe to the supervisor, for faulthandler
+    stdout: int | None = None  # the console, under --log-dir
+    stderr: int | None = None
+
+
+class BootConfig(Message):
+    options: Options
+    launcher: str
+    rank: int
+    size: int
+    node: str
+    pmi: str | None
+    started: float
+    argv0: str
+    tool: Tool | None
+    plan: Plan | None  # None until MPI has carried the endpoint
+    endpoint: Endpoint | None  # in that case, on rank 0
+    watched: bool  # if not, the supervisor leaves after start-up
+    fds: Descriptors = Descriptors()
+    warning: str | None = None  # from putting the plan into effect
+
+
+# From boot to its supervisor, which passes most of them on to the coordinator.
+
+
+class End(Message):
+    """How a rank ended. The kinds are those of the report."""
+
+    kind: Literal["exit", "exception", "problem", "signal", "vanished", "lost", "unwatched"]
+    status: int = 0
+    detail: str = ""
+    secondary: bool = False  # a broken connection, which a peer's end usually causes
+
+
+class PhaseChanged(Message):
+    rank: int
+    name: str
+    hint: str = ""  # for the summary, if the rank dies in this phase
+    seconds: Mapping[str, float] = field(default_factory=dict)
+    versions: Mapping[str, str] = field(default_factory=dict)
+
+
+class Notice(Message):
+    """Printed once for the job, however many ranks send it."""
+
+    text: str
+
+
+class MpiStarted(Message):
+    """Comes with the rank's PMIx socket, if it has one."""
+
+
+class Progress(Message):
+    pass
+
+
+class Finalizing(Message):
+    """The program is over, and only MPI_Finalize is left. To the coordinator: that holds for all the task's ranks."""
+
+
+class RankEnded(Message):
+    """Boot sends it when the program ends. The supervisor sends it again if `wait4` tells otherwise."""
+
+    rank: int
+    end: End
+    seconds: Mapping[str, float] = field(default_factory=dict)
+
+
+# From a supervisor to the coordinator.
+
+
+class TaskStarted(Message):
+    """All of the task's ranks have reached the program."""
+
+
+class Signalled(Message):
+    name: str
+
+
+class Idle(Message):
+    """Whether all of the task's ranks have gone --stall-timeout without completing a collective."""
+
+    idle: bool
+
+
+class SkippedFinalize(Message):
+    """A rank has exited without MPI_Finalize, so its peers would wait there for ever."""
+
+
+class TaskExited(Message):
+    stays: bool  # the supervisor waits for the end of the job
+
+
+class StacksWanted(Message):
+    pass
+
+
+class Stack(Message):
+    rank: int
+    text: str
+
+
+# From the coordinator to a supervisor.
+
+
+class Stop(Message):
+    """The job has failed. The supervisor passes this on to boot, which then skips the teardown."""
+
+    status: int
+    delay: float  # until SIGTERM
+
+
+class AbandonFinalize(Message):
+    pass
+
+
+class DumpStacks(Message):
+    pass
+
+
+class CoordinatorDone(Message):
+    """The coordinator's own ranks have exited, so its loss would be no failure."""
+
+
+class Release(Message):
+    """The coordinator no longer follows this task. The supervisor exits once its ranks have."""
+
+    status: int = 0  # the job's, so far
+
+
+def encode(message: Message) -> bytes:
+    return json.dumps({"type": message.wire_name, **vars(message)}, default=vars).encode() + b"\n"
+
+
+def decode(line: bytes | bytearray | str, kind: type[T] = Message) -> T:  # type: ignore[assignment]
+    """Raises ValueError unless the line is a message of this kind, whose fields have their declared types."""
+    try:
+        data = json.loads(line)
+        return cast(T, _convert(_BY_NAME[data["type"]] if kind is Message else kind, data))
+    except (KeyError, TypeError, RecursionError) as error:
+        raise ValueError("not a message") from error
+
+
+def _convert(kind: Any, value: Any) -> Any:
+    if type(value) is kind or (kind is float and type(value) is int):
+        return value
+    origin, args = get_origin(kind), get_args(kind)
+    if origin is UnionType:  # always `X | None`
+        return None if value is None else _convert(args[0], value)
+    if origin is Literal and value in args:
+        return value
+    if origin is Sequence and isinstance(value, list):
+        return tuple(_convert(args[0], item) for item in value)
+    if origin in (Mapping, dict) and isinstance(value, dict):
+        return {key: _convert(args[1], item) for key, item in value.items()}
+    if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
+        return kind(**{one.name: _convert(one.type, value[one.name]) for one in fields(kind) if one.name in value})
+    raise TypeError(kind)

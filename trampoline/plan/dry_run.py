@@ -1,0 +1,35 @@
+"""The line that `--dry-run` prints."""
+
+import json
+import os
+import sys
+from typing import NoReturn
+
+from ..ipc.messages import Plan
+from ..launchers.identity import Identity
+from ..options import Options
+from ..ranges import fold
+from . import gpus
+from .command import Command
+
+
+def describe(identity: Identity, options: Options, command: Command, plan: Plan | None) -> NoReturn:
+    """srun cuts lines at 1,024 bytes and mixes the pieces, so this one is kept short."""
+    python, seen = bool(command.interpreter), gpus.visible(os.environ)
+    line = {
+        "rank": identity.rank,
+        "world_size": identity.size,
+        "host": identity.node,
+        "launcher": identity.launcher,
+        "pmi": identity.pmi,
+        "python": python,
+        "dist_init": python and options.dist_init is not False,
+        "mpi_init": python and ("auto" if options.mpi_init is None else options.mpi_init),
+        "backend": options.backend or "auto",
+        "gpu": plan.gpu_slot % len(seen) if plan and seen else None,
+        "cpus": fold(plan.cpus) if plan and plan.cpus else None,
+        "env": plan.variables if plan else {},
+        "sources": plan.sources if plan else {},
+    }
+    os.write(1, json.dumps(line, separators=(",", ":")).encode() + b"\n")
+    sys.exit(0)

@@ -1,0 +1,89 @@
+"""What a task can tell of itself before the rendezvous, and what it already knows to be wrong."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ..errors import LaunchError
+from ..files import read_text
+from ..ipc.messages import JoinRequest
+from ..launchers.detect import identify
+from ..launchers.identity import Identity
+from ..launchers.process import observe
+from ..launchers.table import HPC_LAUNCHERS
+from ..options import Options
+from ..plan import cpus, gpus
+from ..plan.command import Command
+from ..plan.variables import unpublish
+from ..ranges import fold
+from . import network
+from .endpoint import OWN_BACKENDS, master_of
+
+
+def current_identity(options: Options) -> Identity:
+    """Detect the launcher, and clear the environment of what is neither the user's nor this launcher's."""
+    if not re.search(r"(^|\0)LC_CTYPE=", read_text("/proc/self/environ") or "LC_CTYPE="):
+        os.environ.pop("LC_CTYPE", None)  # the wrapper's Python has set it for itself
+    unpublish(os.environ)
+    identity = identify(observe(os.environ), options)
+    if identity.launcher != "torchrun" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        for name in ("MASTER_ADDR", "MASTER_PORT"):  # an outer torchrun's store
+            os.environ.pop(name, None)
+    if identity.rank is None and options.rdzv_backend in OWN_BACKENDS:
+        cause = f"--world-size is {identity.size}, but nothing gives this process a rank."
+        raise LaunchError(cause, "pass --rank, or let --rdzv-backend c10d assign the ranks", 2)
+    return identity
+
+
+def join_request(identity: Identity, options: Options, command: Command) -> JoinRequest:
+    env, allowed = os.environ, os.sched_getaffinity(0)
+    nearby = cpus.pools(gpus.nearby_cpus(env), allowed) if options.bind == "gpu" else []
+    warnings = [identity.warning, _check_master(identity, options, env)]
+    if options.bind == "gpu" and not nearby:
+        warnings.append("--bind gpu found no GPU with allowed CPUs near it, so it binds as --bind cores does.")
+    if os.path.exists("/dev/kfd"):
+        warnings.append(gpus.stacking(env))
+    request = JoinRequest(
+        identity.rank or 0,
+        identity.size,
+        identity.node,
+        options=options.shared(),
+        python=bool(command.interpreter),
+        gpu_mask=gpus.signature(env),
+        cpus=fold(allowed),
+        gpu_cpus=nearby,
+        watch_any_command=bool(options.watch),
+        warnings=[warning for warning in warnings if warning],
+    )
+    return (
+        replace(request, chosen_address=network.interface_address(options.interface)) if options.interface else request
+    )
+
+
+def check_command(command: Command, options: Options) -> None:
+    asked = {
+        "--dist-init": options.dist_init,
+        "--mpi-init": options.mpi_init,
+        "--rdzv-backend mpi": options.rdzv_backend == "mpi",
+    }
+    for flag, is_set in asked.items():
+        if is_set and not command.interpreter:
+            cause = f"{flag} needs a Python program, and {command.argv[0]!r} does not start one."
+            raise LaunchError(cause, f"put the wrapper innermost: {command.argv[0]} ... trampoline -- python ...", 2)
+
+
+def _check_master(identity: Identity, options: Options, env: Mapping[str, str]) -> str:
+    """Only rank 0 can judge the user's address for it. Behind a cloud's address translation, not even it can."""
+    host, _ = master_of(options, env)
+    if not host or identity.rank or identity.size == 1 or identity.launcher == "torchrun":
+        return ""
+    alone = (identity.local_size or 0) == identity.size or identity.launcher not in HPC_LAUNCHERS
+    if network.is_local(host) and (alone or not network.is_loopback(host)):
+        return ""
+    name = "MASTER_ADDR" if env.get("MASTER_ADDR", "").strip() == host else "--rdzv-endpoint"
+    cause = f"{name} is {host[:200]!r}, which does not lead other ranks to rank 0 on {identity.node}."
+    error = LaunchError(cause, f"leave out {name}, or name rank 0's node", 2)
+    if identity.launcher in HPC_LAUNCHERS:
+        raise error
+    return str(error) if identity.launcher == "none" else ""

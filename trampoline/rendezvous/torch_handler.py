@@ -1,0 +1,64 @@
+"""A rendezvous of torch's (c10d, etcd-v2), run in a helper process so that the wrapper never imports torch."""
+
+import os
+import socket
+import subprocess
+from collections.abc import Sequence
+from typing import TypeVar
+
+from ..errors import LaunchError
+from ..ipc.channel import Channel
+from ..ipc.messages import Accepted, Endpoint, TorchError, TorchRank, TorchRendezvous
+
+T = TypeVar("T")
+
+
+class TorchHandler:
+    """The helper may host the rendezvous's store, so it must stay until all tasks have joined the coordinator."""
+
+    def __init__(self, request: TorchRendezvous) -> None:
+        self._request = request
+
+    def start(self, boot: Sequence[str], verbose: bool) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                boot,
+                env={**os.environ, "_TRAMPOLINE_HANDLER": str(theirs.fileno())},
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=2,
+                stderr=None if verbose else subprocess.DEVNULL,
+            )
+        ours.settimeout(self._request.timeout)
+        self._channel = Channel(ours)
+        self._channel.send(self._request)
+
+    def rank(self) -> int:
+        return self._reply(TorchRank).rank
+
+    def share(self, endpoint: Endpoint | None) -> Endpoint:
+        """The coordinator's task passes its endpoint, and all tasks get it."""
+        self._channel.send(endpoint or Accepted())
+        return self._reply(Endpoint)
+
+    def close(self) -> None:
+        self._channel.close()
+        self._process.kill()
+        self._process.wait()
+
+    def _reply(self, kind: type[T]) -> T:
+        request = self._request
+        name = f"the {request.backend} rendezvous at {request.endpoint}"
+        try:
+            reply = self._channel.receive_one()
+        except TimeoutError:
+            cause = f"{name} did not gather {request.size} ranks within {request.timeout:g} s."
+            fix = "start every rank with the same endpoint, id and world size; one must run on the endpoint's host"
+            raise LaunchError(cause, fix) from None
+        except OSError:
+            raise LaunchError(f"the helper for {name} died.", "pass -v to see its output") from None
+        if isinstance(reply, TorchError):
+            raise LaunchError(reply.text)
+        assert isinstance(reply, kind)
+        return reply

@@ -1,1 +1,0 @@
-"""Every rank meets one hub over TCP, and learns its place in the layout."""

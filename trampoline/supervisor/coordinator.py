@@ -1,0 +1,184 @@
+"""The coordinator after the rendezvous: it feeds the supervisors' messages to the state machine, and acts on it."""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from ..errors import log
+from ..ipc import messages as m
+from ..ipc.loop import Loop
+from ..options import Options
+from ..rendezvous import network
+from ..rendezvous.server import Member
+from . import stacks, state, summary
+from .report import Failure, RankRecord, Report
+
+_STACKS_WAIT = 3.0
+_DRAIN = 0.25  # once a task has died of SIGKILL, srun drops what is written just before the last one ends
+
+
+def record_ranks(report: Report, members: Sequence[Member], end: m.End | None = None) -> None:
+    report.run = members[0].assignment.job.run
+    for rank, member in enumerate(members):
+        place = member.assignment
+        report.ranks.append(RankRecord(rank, member.node, place.local_rank, place.node_rank, place.address, end=end))
+
+
+class Coordinator:
+    """It shares the loop of one task's supervisor. `cancel` asks that supervisor to cancel the step when it exits."""
+
+    def __init__(
+        self, loop: Loop, options: Options, report: Report, members: Sequence[Member], cancel: Callable[[], None]
+    ) -> None:
+        self._loop, self._options, self._report, self._members, self._cancel = loop, options, report, members, cancel
+        self._home = members[0].assignment.job.coordinator_rank
+        left = options.init_timeout - (time.time() - report.started)
+        self._job = state.start(options, len(members), loop.now + left)
+        self._timers: set[float] = set()
+        self._logged: set[str] = set()
+        self._stacks: dict[int, str] = {}
+        self._stack_readers: list[Callable[[], object]] = []
+        self._silent = False
+        self._lost_a_node = False
+
+    def start(self, watched: bool) -> None:
+        self._silent = not watched and len(self._members) == 1  # Python itself says why a lone rank fails
+        record_ranks(self._report, self._members)
+        for task, member in enumerate(self._members):
+            # The others time out first, and so find out who is cut off while that still holds.
+            member.channel.keep_alive(self._options.node_timeout * 1.1)
+            self._loop.listen(member.channel, partial(self._received, task), partial(self._lost, task))
+        self._report.save("running")
+        self._step(self._home, state.Tick())
+
+    def _received(self, task: int, message: m.Message) -> None:
+        ranks = self._report.ranks
+        match message:
+            case m.PhaseChanged(rank, name, hint, seconds, versions):
+                record = ranks[rank]
+                record.phase, record.hint, record.seconds, record.versions = name, hint, seconds, versions
+                return
+            case m.RankEnded(rank, end, seconds):
+                ranks[rank].seconds = seconds or ranks[rank].seconds
+                if not (self._report.failure and self._report.failure.rank == rank):
+                    ranks[rank].end = end
+            case m.Notice(text) if text not in self._logged:
+                self._logged.add(text)
+                log(text)
+            case m.Signalled(name) if name not in self._report.signals:
+                self._report.signals.append(name)
+            case m.StacksWanted() if not self._stack_readers:
+                self._collect_stacks(lambda: log(f"stacks on request: {self._merged_stacks()}"))
+            case m.Stack(rank, text):
+                self._stacks[rank] = text
+            case m.TaskExited() if task == self._home:
+                self._broadcast(m.CoordinatorDone())
+        self._step(task, message)
+
+    def _lost(self, task: int, error: OSError) -> None:
+        if not self._job.alive >> task & 1:
+            return
+        end = m.End("vanished", 137) if isinstance(error, ConnectionError) else m.End("lost", 1)
+        if end.kind == "lost" and not self._lost_a_node:
+            self._lost_a_node = True
+            if self._is_cut_off(self._members[task].node):
+                return self._step_down(end)
+            self._cancel()
+        self._write_off(task, end)
+
+    def _write_off(self, task: int, end: m.End) -> None:
+        if not self._report.ranks[task].end:
+            self._received(task, m.RankEnded(task, end))
+        self._step(task, m.TaskExited(stays=False))
+
+    def _is_cut_off(self, silent_node: str) -> bool:
+        home = self._members[self._home]
+        others = list({one.assignment.address for one in self._members if one.node not in (home.node, silent_node)})
+        return network.is_cut_off(home.assignment.address, others[:3], home.assignment.store_port)
+
+    def _step_down(self, end: m.End) -> None:
+        """This node is the lost one. The deputy prints that, so here it only goes into the report."""
+        self._silent = True
+        if self._job.alive >> self._home & 1:
+            self._received(self._home, m.RankEnded(self._home, end))
+        for task, member in enumerate(self._members):
+            if member.node != self._members[self._home].node:
+                self._loop.drop(member.channel)
+                self._write_off(task, m.End("unwatched"))
+
+    def _step(self, task: int, event: state.Event) -> None:
+        before = self._job
+        self._job, actions = state.step(before, task, event, self._loop.now)
+        if before.starting and not self._job.starting:
+            log("\n".join(summary.version_warnings(self._report.ranks)))
+        if self._job.answered and not before.answered:  # the scheduler may kill this process before the job ends
+            self._report.save(self._outcome())
+        for action in actions:
+            self._act(action)
+        deadline = state.next_deadline(self._job)
+        if deadline is not None and all(deadline < timer for timer in self._timers):
+            self._timers.add(deadline)
+            self._loop.at(deadline, partial(self._tick, deadline))
+
+    def _tick(self, deadline: float) -> None:
+        self._timers.remove(deadline)
+        self._step(self._home, state.Tick())
+
+    def _act(self, action: state.Action) -> None:
+        match action:
+            case state.Send(message, None):
+                self._broadcast(message)
+            case state.Send(message, int(task)) if task != self._home:
+                self._loop.send(self._members[task].channel, message)
+            case state.Announce(cause, delay):
+                self._announce(cause, delay)
+            case state.CollectStacks():
+                self._collect_stacks(partial(self._step, self._home, state.StacksCollected()))
+            case state.Finish():
+                self._report.save(self._outcome(), final=True)
+                self._loop.after(_DRAIN * bool(self._job.cause), partial(self._broadcast, m.Release(self._job.status)))
+
+    def _broadcast(self, message: m.Message) -> None:
+        for member in self._members:
+            self._loop.send(member.channel, message)
+
+    def _announce(self, cause: state.RootCause, delay: float) -> None:
+        report, suspect = self._report, cause.suspect
+        if suspect:
+            text = summary.rank_failed(self._job, suspect, report.ranks, delay)
+            report.ranks[suspect.rank].end = suspect.end
+        elif cause.kind == "stall":
+            seconds = self._options.stall_timeout
+            text = f"no rank has completed a collective for {seconds:g} s (--stall-timeout): {self._merged_stacks()}"
+        else:
+            text = summary.late_start(report.ranks, self._options.init_timeout)
+        record = report.ranks[suspect.rank] if suspect else None
+        rank, host = (record.rank, record.host) if record else (None, None)
+        report.failure = Failure(cause.kind, rank, host, cause.status, text)
+        if not (self._silent and record and cause.kind != "problem" and not record.hint):
+            report.announce(report.failure)
+        report.save("failed")
+
+    def _outcome(self) -> str:
+        if self._job.cause or self._job.answered:
+            return "failed" if self._job.cause else "signalled"
+        return "unwatched" if any(one.end and one.end.kind == "unwatched" for one in self._report.ranks) else "ok"
+
+    def _collect_stacks(self, then: Callable[[], object]) -> None:
+        def look() -> None:
+            if self._loop.now < deadline and any(rank not in self._stacks for rank in self._living()):
+                return self._loop.after(0.25, look)
+            while self._stack_readers:
+                self._stack_readers.pop()()
+
+        self._stack_readers.append(then)
+        if len(self._stack_readers) == 1:
+            deadline, self._stacks = self._loop.now + _STACKS_WAIT, {}
+            self._broadcast(m.DumpStacks())
+            self._loop.after(0.25, look)
+
+    def _living(self) -> list[int]:
+        return [record.rank for record in self._report.ranks if not record.end]
+
+    def _merged_stacks(self) -> str:
+        return stacks.merge({rank: self._stacks.get(rank, "") for rank in self._living()})

@@ -1,0 +1,129 @@
+"""One rank's process, as its supervisor sees it. `wait4` gives the verdict; boot's messages add detail."""
+
+import os
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+from .. import linux
+from ..ipc import messages as m
+from ..ipc.channel import Channel
+from ..ipc.loop import Loop
+from . import stacks
+
+_DUMP_WAIT = 0.5
+_MOST_DUMP = 1 << 16
+
+
+class Rank:
+    """`send` gets the messages that are for the supervisor or the coordinator."""
+
+    def __init__(self, loop: Loop, number: int, pid: int, send: Callable[[m.Message], None]) -> None:
+        self._loop, self._send = loop, send
+        self.number, self.pid = number, pid
+        self.phase = m.PhaseChanged(number, "python")
+        self.end: m.End | None = None  # known before the exit, where boot or a crash dump tells
+        self.exit_code: int | None = None  # as in subprocess: negative for a signal
+        self.idle_for: float | None = None  # None while boot reports no progress that it could read
+        self.owes_finalize = False
+        self.finalizing = False
+        self.abandoned = False  # killed inside MPI_Finalize, after the program had ended well
+        self._dump = ""
+        self._dump_requested = False
+
+    @property
+    def is_alive(self) -> bool:
+        return self.exit_code is None
+
+    def listen(self, channel: Channel, dumps: int, closed: Callable[[], object]) -> None:
+        def lost(_: OSError) -> None:
+            self.idle_for = None
+            closed()
+
+        self._channel, self._dumps = channel, open(dumps, "rb", buffering=0)  # noqa: SIM115
+        os.set_blocking(dumps, False)
+        self._read_channel = self._loop.listen(channel, self._received, lost)
+        self._loop.on_readable(self._dumps, self._read_dump)
+
+    def tell(self, message: m.Message) -> None:
+        self._loop.send(self._channel, message)
+
+    def signal(self, number: int) -> None:
+        if self.is_alive:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def exited(self, exit_code: int) -> None:
+        self._read_channel()
+        self._read_dump()
+        self.exit_code = 0 if self.abandoned else exit_code
+        if self.exit_code < 0:
+            detail = stacks.frames(self._dump) if stacks.crash_signal(self._dump) else ""
+            end = m.End("signal", 128 - self.exit_code, detail)
+        else:  # an MPI library that gives up in MPI_Init may do so with any status
+            end = m.End("exit", self.exit_code or int(bool(self.phase.hint)))
+        if not self.end or self.end.status != end.status:
+            self.report(end)
+        self.disconnect()
+
+    def disconnect(self) -> None:
+        self._loop.drop(self._channel)
+        if not self._dumps.closed:
+            self._loop.drop(self._dumps)
+
+    def report(self, end: m.End) -> None:
+        self._received(m.RankEnded(self.number, end))
+
+    def abandon_finalize(self) -> None:
+        self.abandoned = self.is_alive
+        self.signal(signal.SIGKILL)
+
+    def tick(self, seconds: float) -> None:
+        if self.idle_for is not None and linux.stat(self.pid)[:1] not in (["T"], ["t"]):
+            self.idle_for += seconds
+
+    def dump_stack(self) -> None:
+        def answer() -> None:
+            self._send(m.Stack(self.number, stacks.frames(self._dump)))
+            self._dump_requested = False
+
+        if not self.end:
+            self._dump, self._dump_requested = "", True
+            if not self._dumps.closed:  # else the program has closed its end, and may have reused the number
+                self.signal(signal.SIGURG)
+            self._loop.after(_DUMP_WAIT, answer)
+
+    def _received(self, message: m.Message) -> None:
+        match message:
+            case m.Progress():
+                self.idle_for = 0
+                return
+            case m.MpiStarted():
+                self.owes_finalize = True
+                return
+            case m.PhaseChanged():
+                self.phase = message
+            case m.Finalizing():
+                self.finalizing, self.owes_finalize = True, False
+            case m.RankEnded(_, end):
+                self.end = end
+        self._send(message)
+
+    def _read_dump(self) -> None:
+        data = None if self._dumps.closed else self._dumps.read(_MOST_DUMP)
+        if data == b"":
+            self._loop.drop(self._dumps)
+        if not data:
+            return
+        self._dump = (self._dump + data.decode(errors="replace"))[-_MOST_DUMP:]
+        if stacks.crash_signal(self._dump):
+            self._loop.after(0 if "Extension modules" in self._dump else _DUMP_WAIT, self._report_crash)
+        elif not self._dump_requested and b"most recent call first" in data:
+            self._send(m.StacksWanted())
+
+    def _report_crash(self) -> None:
+        """Report before the exit, since a core dump can take minutes."""
+        crash = m.End("signal", 128 + (stacks.crash_signal(self._dump) or 0))
+        if self.is_alive and not (self.end and self.end.status):
+            self.report(replace(crash, detail=stacks.frames(self._dump)))

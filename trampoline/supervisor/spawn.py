@@ -1,0 +1,72 @@
+"""Starting a rank: in a child of the supervisor, or in place."""
+
+import os
+import resource
+import signal
+import socket
+from dataclasses import dataclass, replace
+from typing import NoReturn
+
+from .. import linux
+from ..errors import LaunchError, log
+from ..ipc import messages as m
+from ..ipc.channel import Channel
+from ..plan import command as commands
+from ..plan.apply import apply, drop_run_id_for_lightning
+from ..rendezvous.acceptor import FILE_LIMITS
+
+
+@dataclass(frozen=True)
+class RankSpec:
+    command: commands.Command
+    config: m.BootConfig
+    boots: bool  # if not, the command gets the variables alone
+
+
+def connect(spec: RankSpec) -> tuple[RankSpec, Channel, int]:
+    """The spec with boot's ends of the message socket and the dump pipe, and the supervisor's ends."""
+    ours, theirs = socket.socketpair()
+    dumps, dump_here = os.pipe()
+    fds = replace(spec.config.fds, supervisor=theirs.detach(), dumps=dump_here)
+    return replace(spec, config=replace(spec.config, fds=fds)), Channel(ours), dumps
+
+
+def close_boots_ends(spec: RankSpec) -> None:
+    for fd in filter(None, vars(spec.config.fds).values()):
+        os.close(fd)
+
+
+def fork(spec: RankSpec, mask: set[int]) -> int:
+    parent = os.getpid()
+    if pid := os.fork():
+        return pid
+    try:
+        linux.die_with_parent(parent)
+        signal.signal(signal.SIGINT, signal.SIG_DFL if callable(signal.getsignal(signal.SIGINT)) else signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        execute(spec)
+    except LaunchError as error:
+        ended = m.RankEnded(spec.config.rank, m.End("problem", error.status, str(error)))
+        Channel(socket.socket(fileno=spec.config.fds.supervisor)).send(ended)
+        os._exit(error.status)
+    finally:
+        os._exit(1)
+
+
+def execute(spec: RankSpec) -> NoReturn:
+    """Put the plan into effect in this process, and exec."""
+    config = spec.config
+    resource.setrlimit(resource.RLIMIT_NOFILE, FILE_LIMITS)
+    if config.options.log_dir:
+        config = replace(config, fds=replace(config.fds, stdout=os.dup(1), stderr=os.dup(2)))
+    warning = apply(config.plan, config.rank) if config.plan else None
+    if not spec.boots:
+        if warning and os.environ["LOCAL_RANK"] == "0":
+            log(f"warning: {warning}")
+        drop_run_id_for_lightning(config.launcher)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, commands.HELD_SIGNALS)
+        commands.execute(list(spec.command.argv), spec.command.path)
+    for fd in filter(None, vars(config.fds).values()):
+        os.set_inheritable(fd, True)
+    os.environ["_TRAMPOLINE_BOOT"] = m.encode(replace(config, warning=warning)).decode()
+    commands.execute(spec.command.through_boot())

@@ -1,0 +1,34 @@
+"""Running `check` or `bench` in the program's place."""
+
+import os
+
+from ..boot.group import default_backend, quietly, select_gpu
+from ..boot.imports import import_torch
+from ..boot.mpi import Mpi
+from ..ipc.messages import BootConfig, Plan
+
+
+def run_tool(config: BootConfig, plan: Plan, mpi: Mpi, console: int) -> None:
+    """Results go to `console`, also under --log-dir."""
+    assert config.tool
+    torch = import_torch(f"trampoline {config.tool.name}")
+    gpu = select_gpu(torch, plan.gpu_slot)
+    if not torch.distributed.is_initialized():  # --no-dist-init: do as such a program would
+        backend = config.options.backend or default_backend(gpu)
+        with quietly(backend):
+            torch.distributed.init_process_group(backend)
+    on_gpu = gpu is not None and torch.distributed.get_backend() != "gloo"
+    device = gpu if on_gpu else torch.device("cpu")
+
+    def show(line: str) -> None:
+        if config.rank == 0:
+            os.write(console, f"{line}\n".encode())
+
+    if config.tool.name == "check":
+        from .check import check
+
+        check(config, plan, mpi, gpu, device, show)
+    else:
+        from .bench import bench
+
+        bench(config.tool, gpu or device, config.node, show)

@@ -1,1 +1,0 @@
-"""The helper processes that notice a failed or stuck rank and end the job."""
