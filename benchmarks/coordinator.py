@@ -64,7 +64,7 @@ def be_coordinator(location: Location, listener: socket.socket, tasks: int, sign
         member.channel.send(member.assignment)
     loop, report = Loop(), Report("simulation", tasks, time.time(), None)
     Coordinator(loop, Options(), report, members, print).start(watched=True)
-    loop.listen(ours, lambda message: isinstance(message, m.Release) and loop.stop(), print)
+    loop.listen(ours, lambda message: loop.stop() if isinstance(message, m.Release) else None, print)
     say_all(ours, 0, signalled)
     loop.run()
     assert all(record.end for record in report.ranks)

@@ -56,7 +56,7 @@ def test_the_program_has_no_children_of_ours(site):
 def test_files_on_reused_descriptors_are_untouched(site):
     site.use("reuse_descriptors")
     result = site.run(f"{site.launch} {BARE} {STRICT} --stall-timeout 4 --report run.json python p.py")
-    assert not result.quiet().out and site.report()["outcome"] == "ok"
+    assert "stacks on request" in result.ok().said and site.report()["outcome"] == "ok"
     assert {path.stat().st_size for path in site.directory.glob("file-*")} == {0}
 
 
