@@ -1,4 +1,4 @@
-"""The real coordinator and the real client at sizes that no test cluster holds. Each task is a connection on loopback.
+"""The real coordinator and the real client at sizes that no test cluster holds. Each node is a connection on loopback.
 
 Usage: python benchmarks/coordinator.py
 """
@@ -31,25 +31,28 @@ FORK = multiprocessing.get_context("fork")
 
 
 def request(task: int, tasks: int) -> m.JoinRequest:
-    node, options = f"node{task // PER_NODE:05}", Options().shared()
-    return m.JoinRequest(task, tasks, node, options=options, python=True, cpus="0-127", ports=(10001, 10000))
+    node, options = f"node{task:05}", Options().shared()
+    return m.JoinRequest(task, tasks, node, options=options, cpus="0-127", ports=(10001, 10000), nproc=PER_NODE)
 
 
 def say_all(channel: Channel, task: int, signalled: bool) -> None:
     """What a supervisor sends in a job that ends well, or on the scheduler's SIGTERM with mixed endings."""
-    for phase in ("mpi", "torch", "store", "group", "program"):
-        channel.send(m.PhaseChanged(task, phase, "", {phase: 1.0}, {"torch": "2"}))
-    channel.send(m.TaskStarted())
-    if signalled:
-        channel.send(m.Signalled("SIGTERM"))
-    channel.send(m.RankEnded(task, ENDS[task % len(ENDS) * signalled]))
-    channel.send(m.TaskExited(stays=False))
+    ranks = range(task * PER_NODE, (task + 1) * PER_NODE)
+    phases = ("mpi", "torch", "store", "group", "program")
+    messages: list[m.Message] = [
+        *(m.PhaseChanged(rank, phase, "", {phase: 1.0}, {"torch": "2"}) for phase in phases for rank in ranks),
+        m.TaskStarted(),
+        *[m.Signalled("SIGTERM")] * signalled,
+        *(m.RankEnded(rank, ENDS[rank % len(ENDS) * signalled]) for rank in ranks),
+        m.TaskExited(stays=False),
+    ]
+    channel.send(b"".join(map(m.encode, messages)))
 
 
 def be_tasks(location: Location, mine: range, tasks: int, signalled: bool) -> None:
     channels = [client.join(location, request(task, tasks), TIMEOUT) for task in mine]
     for task, channel in zip(mine, channels, strict=True):
-        assert client.wait_for_assignment(channel).node_rank == task // PER_NODE
+        assert client.wait_for_assignment(channel).ranks[0].rank == task * PER_NODE
         say_all(channel, task, signalled)
     for channel in channels:
         while not isinstance(channel.receive_one(), m.Release):
@@ -91,13 +94,13 @@ def simulate(tasks: int, signalled: bool) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--tasks", type=int, nargs="+", default=(1024, 4096, 16384))
+    parser.add_argument("--nodes", type=int, nargs="+", default=(1024, 4096, 16384), help=f"of {PER_NODE} ranks each")
     parser.add_argument("--signalled", action="store_true", help="end on SIGTERM, with mixed endings")
     args = parser.parse_args()
 
     resource.setrlimit(resource.RLIMIT_NOFILE, (OPEN_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
-    print(" tasks  wall s  CPU s    MiB  ms/task  KiB/task", flush=True)
-    for tasks in args.tasks:
+    print(" nodes  wall s  CPU s    MiB  ms/node  KiB/node", flush=True)
+    for tasks in args.nodes:
         simulate(tasks, args.signalled)
 
 

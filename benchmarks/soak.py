@@ -1,101 +1,125 @@
-"""Many healthy launches in mixed layouts, with every core loaded. Any word, status, hang or leftover is a fault.
+"""Many jobs in mixed layouts, with random faults and signals. Any wrong outcome, hang, lost save or leftover counts.
 
-Usage: slurm/cluster -N 3 python benchmarks/soak.py
+Usage: CGROUP=1 slurm/cluster -N 3 python benchmarks/soak.py
 """
 
 import argparse
-import multiprocessing
+import json
 import os
 import random
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
+JOB = str(Path(__file__).with_name("soak_job.py").resolve())
 LAUNCHERS = {  # each with its number of ranks
-    "srun -N1 -n2": 2,
-    "srun -N2 -n2": 2,
-    "srun -N2 -n3": 3,
-    "srun -N3 -n3": 3,
-    "srun -N2 -n3 --distribution=cyclic": 3,
-    "srun -N3 -n5 --distribution=plane=2": 5,
-    "srun -N2 -n3 --mpi=pmi2": 3,
-    "mpiexec -launcher rsh -launcher-exec {rsh} -hosts n01:2,n02:1 -n 3": 3,
+    "srun -N1 -n2 trampoline": 2,
+    "srun -N3 -n3 trampoline": 3,
+    "srun -N2 -n3 --distribution=cyclic trampoline": 3,
+    "srun -N3 -n5 --distribution=plane=2 trampoline": 5,
+    "srun -N2 -n3 --mpi=pmi2 trampoline": 3,
+    "srun -N2 -n2 --kill-on-bad-exit trampoline": 2,
+    "srun -N2 --ntasks-per-node=1 trampoline --nproc-per-node 2": 4,
+    "mpiexec -n 3 trampoline": 3,
 }
-OPTIONS = ("", "--stall-timeout=10m", "--bind=cores", "--rdzv-backend=file", "--round-robin=2")
-STARTS = {  # the wrapper's option, and what the program does
-    "--dist-init": "import torch, torch.distributed as d; t = torch.ones(1); d.all_reduce(t); size = int(t)",
-    "--no-dist-init": "size = os.environ['WORLD_SIZE']",
-}
-ENDINGS = (
-    "",
-    "os._exit(0)",
-    "time.sleep(3 if rank else 0)",  # the hub has to move
-    "time.sleep(0 if rank else 2)",
-    "time.sleep(0.9 + rank / 10 if rank else 0)",  # the others end while it moves
-)
-PROGRAM = """
-import os, time
-rank = int(os.environ["RANK"])
-{start}
-os.write(1, f"{{size}}\\n".encode())
-{ending}
-"""
-LIMIT = 300  # seconds for one launch
+FAULTS = {"exception": 1, "exit": 3, "segfault": 139, "kill": 137}
+SIGNALS = {"save": "USR1", "cancel": "TERM", "survive": "USR1"}
+OPTIONS = ("", "--stall-timeout=10m", "--bind=cores", "--rdzv-backend=file", "--max-restarts=1")
+LIMIT = 300  # seconds for one job
 
 
-def spin() -> None:
-    while True:
-        pass
+@dataclass(frozen=True)
+class Case:
+    launcher: str
+    options: str
+    scenario: str
+    actor: int
+    pause: float
 
 
-def leftovers(folder: str) -> list[str]:
-    """The cluster has a PID namespace of its own, so its process list holds no other job."""
+def draw(dice: random.Random) -> Case:
+    launcher = dice.choice([*LAUNCHERS])
+    options = dice.choice(OPTIONS) + dice.choice(("", " --no-dist-init", " --no-dist-init", " --no-dist-init"))
+    scenario = dice.choice([*FAULTS, *SIGNALS, "healthy", "healthy", "save"])
+    return Case(launcher, options, scenario, dice.randrange(LAUNCHERS[launcher]), round(dice.random() ** 2, 2))
+
+
+def run(case: Case, directory: Path) -> subprocess.CompletedProcess[str]:
+    words = f"{case.launcher} {case.options} --grace=1 --report=run.json".split()
+    command = [*words, sys.executable, JOB, case.scenario, str(case.actor), str(case.pause)]
+    env = {**os.environ, "HOME": str(directory), "TMPDIR": str(directory), "SLURM_JOB_NAME": directory.name}
+    pipe, deadline = subprocess.PIPE, time.monotonic() + LIMIT
+    job = subprocess.Popen(
+        command, cwd=directory, env=env, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, text=True
+    )
+    if name := SIGNALS.get(case.scenario):
+        while len(list(directory.glob("up-*"))) < LAUNCHERS[case.launcher] and time.monotonic() < deadline:
+            time.sleep(0.05)
+        by_slurm = ["scancel", f"--signal={name}", f"--name={directory.name}"]
+        subprocess.run(by_slurm if words[0] == "srun" else ["kill", f"-{name}", str(job.pid)], check=True, timeout=60)
+    try:
+        out, err = job.communicate(timeout=LIMIT)
+    except subprocess.TimeoutExpired:
+        job.kill()
+        out, err = "", f"still running after {LIMIT} s"
+    return subprocess.CompletedProcess(command, job.wait(), out, err)
+
+
+def leftovers(directory: Path) -> list[str]:
     for _ in range(50):
-        lines = subprocess.check_output(["ps", "-eo", "stat=,comm=,args="], text=True).splitlines()
-        found = [line for line in lines if "trampoline" in line and "soak.py" not in line and line[0] != "Z"]
+        found = [one.info for one in psutil.process_iter(["cwd", "cmdline"]) if one.info["cwd"] == str(directory)]
         if not found:
             break
         time.sleep(0.1)
-    return found + os.listdir(folder)
+    return [f"left {one}" for one in (*found, *directory.glob(".trampoline*"))]
 
 
-def faults(command: list[str], size: int) -> list[str]:
-    with tempfile.TemporaryDirectory() as folder:
-        env = {**os.environ, "HOME": folder}
-        try:
-            result = subprocess.run(
-                command, cwd=folder, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=LIMIT
-            )
-        except subprocess.TimeoutExpired:
-            return [f"still running after {LIMIT} s"]
+def mistakes(case: Case) -> list[str]:
+    blamed = [case.actor] * (case.scenario in FAULTS)
+    outcome, status, line = "ok", 0, "done"
+    if case.scenario in ("save", "cancel"):
+        outcome, status, line = "signalled", 99, "saved after 1"
+    elif case.scenario == "survive":
+        outcome = "signalled"  # its ranks end within the window
+    elif blamed and "restarts" not in case.options:
+        outcome, status, line = "failed", FAULTS[case.scenario] % (128 if "mpiexec" in case.launcher else 256), ""
+    with tempfile.TemporaryDirectory() as name:
+        result, report = run(case, Path(name)), Path(name, "run.json")
+        record = json.loads(report.read_text()) if report.exists() else {"outcome": None, "attempts": []}
+        lines = [f"{line} {rank}" for rank in range(LAUNCHERS[case.launcher]) if line]
         checks = {
-            f"status {result.returncode}": result.returncode,
-            f"printed {result.stdout!r}": result.stdout != f"{size}\n" * size,
-            f"said {result.stderr!r}": result.stderr,
+            f"status {result.returncode}": result.returncode == status,
+            f"outcome {record['outcome']}": record["outcome"] == outcome,
+            "blame": [one["failure"]["rank"] for one in record["attempts"] if one["failure"]] == blamed,
+            f"printed {result.stdout!r}": sorted(x for x in result.stdout.splitlines() if x[:4] in ("done", "save"))
+            == lines,
+            "summaries": result.stderr.count("failed first") == len(blamed),
+            "words": bool(blamed) or "trampoline:" not in result.stderr,
         }
-        return [fault for fault, found in checks.items() if found] + [f"left {one}" for one in leftovers(folder)]
+        found = [what for what, is_right in checks.items() if not is_right] + leftovers(Path(name))
+        return found + [f"said {result.stderr!r}"] * bool(found)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--launches", type=int, default=200)
+    parser.add_argument("--jobs", type=int, default=300)
+    parser.add_argument("--at-once", type=int, default=4, help="enough to load every core")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
 
-    for _ in os.sched_getaffinity(0):
-        multiprocessing.Process(target=spin, daemon=True).start()
-    pick, rsh = random.Random(args.seed).choice, Path(os.environ["CLUSTER_DIR"], "bin", "node-rsh")
-    bad = 0
-    for index in range(args.launches):
-        launcher, start, option, ending = pick([*LAUNCHERS]), pick([*STARTS]), pick(OPTIONS), pick(ENDINGS)
-        words = f"{launcher.format(rsh=rsh)} trampoline {start} {option}".split()
-        program = PROGRAM.format(start=STARTS[start], ending=ending)
-        found = faults([*words, sys.executable, "-c", program], LAUNCHERS[launcher])
-        bad += bool(found)
-        print(f"{index + 1}: {launcher} {start} {option} {ending}: {'; '.join(found) or 'ok'}", flush=True)
-    print(f"{bad} of {args.launches} launches had a fault")
+    dice, bad = random.Random(args.seed), 0
+    cases = [draw(dice) for _ in range(args.jobs)]
+    with ThreadPoolExecutor(args.at_once) as pool:
+        for index, (case, found) in enumerate(zip(cases, pool.map(mistakes, cases), strict=True), 1):
+            bad += bool(found)
+            print(f"{index}: {' '.join(map(str, vars(case).values()))}: {'; '.join(found) or 'ok'}", flush=True)
+    print(f"{bad} of {args.jobs} jobs went wrong")
     sys.exit(bool(bad))
 
 

@@ -1,6 +1,8 @@
 """One launch: detect the launcher, join the rendezvous, plan, and then supervise or exec."""
 
+import os
 import signal
+import sys
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -11,7 +13,7 @@ from .ipc import messages as m
 from .options import Options, Tool
 from .plan import command as commands
 from .plan import dry_run
-from .plan.decide import plan_rank
+from .plan.decide import plan_task
 from .rendezvous.endpoint import OWN_BACKENDS
 from .rendezvous.join import Joined, Rendezvous
 from .rendezvous.request import check_command, current_identity, join_request
@@ -24,17 +26,18 @@ _STARTED = time.time()
 _REFUSAL_WAIT = 5.0  # seconds for which a task with an error looks for the others
 
 
-def launch(options: Options, argv: list[str], tool: Tool | None) -> NoReturn:
+def launch(typed: Options, argv: list[str], tool: Tool | None) -> NoReturn:
     signal.pthread_sigmask(signal.SIG_BLOCK, commands.HELD_SIGNALS)
     json_failures = bool(tool and tool.name == "check" and tool.json)
     try:
-        identity = current_identity(options)
+        identity, options = current_identity(typed)
         command = commands.find(argv)
         check_command(command, options)
         request = join_request(identity, options, command)
     except LaunchError as error:
-        refuse(error, options, json_failures)
-    report = Report(identity.launcher, identity.size, _STARTED, options.report, json_failures)
+        refuse(error, typed, json_failures)
+    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE") if options.nproc_per_node else None
+    report = Report(identity.launcher, identity.size, _STARTED, options.report, json_failures, error_file)
 
     rendezvous = Rendezvous(identity, options, request, report.fail_rendezvous)
     joined = None  # under --rdzv-backend mpi, the rank has to start MPI first
@@ -44,16 +47,17 @@ def launch(options: Options, argv: list[str], tool: Tool | None) -> NoReturn:
         rendezvous.open()
         joined = None if options.rdzv_backend == "mpi" else rendezvous.join()
     identity = rendezvous.identity
-    plan = plan_rank(identity, joined.assignment, options) if joined else None
+    plans = plan_task(identity, joined.assignment, options) if joined else []
     if options.verbose:
         log(f"rank {identity.rank}: rendezvous took {time.time() - _STARTED:.3f} s, on {identity.node}")
     if options.dry_run:
         in_place.leave_unwatched(joined, report)
-        dry_run.describe(identity, options, command, plan)
+        dry_run.describe(identity, options, command, joined.assignment if joined else None, plans)
+        sys.exit(0)
 
     def join_late(endpoint: m.Endpoint) -> tuple[Joined, m.Plan]:
         joined = rendezvous.join(endpoint)
-        return joined, plan_rank(identity, joined.assignment, options)
+        return joined, plan_task(identity, joined.assignment, options)[0]
 
     boots = not joined or joined.assignment.job.all_python
     asked = joined.assignment.job.watch_any_command if joined else bool(options.watch)
@@ -62,7 +66,7 @@ def launch(options: Options, argv: list[str], tool: Tool | None) -> NoReturn:
         *(options, identity.launcher, identity.rank or 0, identity.size, identity.node, identity.pmi, _STARTED),
         argv0=command.interpreter[-1] if boots else "",
         tool=tool,
-        plan=plan,
+        plan=plans[0] if plans else None,
         endpoint=rendezvous.endpoint,
         watched=asked or (boots and needed and options.watch is not False),
         fds=m.Descriptors(store=rendezvous.store.detach() if rendezvous.store else None),
@@ -81,7 +85,7 @@ def refuse(error: LaunchError, options: Options | None = None, json_failures: bo
         options = replace(options, rdzv_backend=None, rdzv_endpoint=None)
     options = replace(options, init_timeout=min(options.init_timeout, _REFUSAL_WAIT))
     with suppress(LaunchError):
-        identity = current_identity(options)
+        identity, options = current_identity(options)
         request = m.JoinRequest(identity.rank or 0, identity.size, identity.node, error=str(error), status=error.status)
         report = Report(identity.launcher, identity.size, _STARTED, options.report, json_failures)
         rendezvous = Rendezvous(identity, options, request, report.fail_rendezvous)

@@ -1,13 +1,14 @@
 """The wrapper's options, as one value. cli/params.py declares the flags that fill it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 MAX_RANKS = 1 << 20
+MAX_NPROC = 1024
 
 _SHARED = (
     "mpi_init backend imports round_robin timeout init_timeout dry_run rdzv_backend "
-    "grace kill_after node_timeout stall_timeout signal_window"
+    "grace kill_after node_timeout stall_timeout signal_window nnodes max_restarts"
 )
 
 
@@ -40,11 +41,35 @@ class Options:
     virtual_local_rank: bool = False
     dry_run: bool = False
     verbose: bool = False
+    nproc_per_node: str | None = None  # a number, "gpu", "xpu", "cpu" or "auto"; None: the task is the one rank
+    nnodes: int | None = None
+    node_rank: int | None = None
+    master_addr: str | None = None
+    master_port: int | None = None
+    local_addr: str | None = None
+    role: str = "default"
+    max_restarts: int = 0
+    preload: bool | None = None  # None: on where it is safe
+    redirects: Mapping[str, int] | None = None  # for a local rank or "*": 1 is standard output, 2 is error, 3 both
+    tee: Mapping[str, int] | None = None
+    local_ranks_filter: str | None = None  # "0-1,8"
+    show_ranks: str | None = None
+    warnings: Sequence[str] = ()  # about the command line
+
+    @property
+    def is_agent(self) -> bool:
+        """Whether the ranks are this wrapper's own, as torchrun's are. The launcher then knows nothing of them."""
+        return bool(self.nproc_per_node or self.max_restarts)
+
+    @property
+    def needs_supervisor(self) -> bool:
+        return bool(self.is_agent or self.redirects or self.tee or self.local_ranks_filter or self.show_ranks)
 
     def shared(self) -> dict[str, str]:
         """The options on which all ranks must agree, by flag, in the words of the error that compares them."""
         values = {name: getattr(self, name) for name in _SHARED.split()}
         values |= {"dist_init": self.dist_init is not False, "watch": self.watch is not False}
+        values["nproc_per_node"] = bool(self.nproc_per_node)
         values["import"] = ",".join(values.pop("imports")) or None
         return {"--" + name.replace("_", "-"): _in_words(value) for name, value in values.items()}
 

@@ -76,3 +76,8 @@ def _bracket(text: str) -> list[str]:
 def _limit(count: int) -> None:
     if count > MAX_HOSTS:
         raise ValueError(f"it names more than {MAX_HOSTS} hosts")
+
+
+def contains(text: str, number: int) -> bool:
+    """Whether `unfold(text)` would have the number."""
+    return any(int(low) <= number <= int(high or low) for low, high in re.findall(r"(\d+)(?:-(\d+))?", text))

@@ -58,7 +58,7 @@ def bind(root, envs, allowed, near_gpu=True):
         )
         for rank, env in enumerate(envs)
     ]
-    assignments = assign_ranks(requests, 0, "")
+    assignments = [task.ranks[0] for task in assign_ranks(requests, 0, "")]
     return [fold(cpus.share(cpus.cores(unfold(s.cpu_pool), root), s.cpu_slot, s.cpu_sharers)) for s in assignments]
 
 

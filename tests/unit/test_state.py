@@ -27,8 +27,8 @@ def histories(*events):
 class Simulation:
     """Stands for the coordinator: it delivers the Ticks that the state machine asks for, and no others."""
 
-    def __init__(self, size=TASKS):
-        self.job, self.now, self.actions = state.start(OPTIONS, size, 600), 0.0, []
+    def __init__(self, size=TASKS, options=OPTIONS):
+        self.job, self.now, self.actions = state.start(options, size, 600), 0.0, []
         self.living = set(range(size))
         for task in range(size):
             self.step(task, m.TaskStarted())
@@ -36,6 +36,11 @@ class Simulation:
     def step(self, task, event):
         self.job, actions = state.step(self.job, task, event, self.now)
         self.actions += [(self.now, action) for action in actions]
+        if state.NewAttempt() in actions:
+            assert not self.living
+            self.living = set(range(TASKS))
+            for one in range(TASKS):
+                self.step(one, m.TaskStarted())
 
     def wait(self, seconds):
         until = self.now + seconds
@@ -126,6 +131,26 @@ def test_there_is_at_most_one_root_cause_and_no_status_is_lost(history):
 def test_a_death_is_preferred_to_the_connections_that_it_breaks(ends):
     run = Simulation().play([(0.01, task, end) for task, end in enumerate(ends)]).finish()
     assert run.job.status == 139
+
+
+@seeded
+@given(
+    st.integers(0, 3), st.lists(st.tuples(tasks, st.permutations(range(TASKS)), st.booleans()), min_size=5, max_size=5)
+)
+def test_restarts_wait_for_every_task_and_stop_at_the_limit_or_a_signal(limit, attempts):
+    run, expected = Simulation(options=Options(max_restarts=limit)), 0
+    for culprit, order, signalled in attempts:
+        run.play([(0, culprit, CRASHES[0]), (1, culprit, state.Tick())])
+        if signalled:
+            run.step(order[0], m.Signalled("SIGTERM"))
+        for task in order:
+            assert run.job.attempt == expected
+            run.play([(0, task, SECONDARY)]).step(task, m.Cleared())
+        if signalled or expected == limit:
+            break
+        expected += 1
+    assert run.job.phase is state.Phase.DONE and run.job.status == 1
+    assert (run.job.attempt, len(run.all(state.Announce))) == (expected, expected + 1)
 
 
 def test_the_state_stays_small_under_mixed_endings():

@@ -3,7 +3,7 @@
 import atexit
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
@@ -21,6 +21,13 @@ _CONNECTION_ERRORS = re.compile(
     "|remote process exited|ncclRemoteError|Failed to recv"
 )
 
+_at_exit: list[Callable[[], None]] = []
+
+
+def register_first() -> None:
+    """The first function to be registered with atexit is the last to run, so this comes before any import of torch."""
+    atexit.register(lambda: [function() for function in _at_exit])
+
 
 class Ending:
     def __init__(self, client: SupervisorClient, mpi: Mpi) -> None:
@@ -31,7 +38,7 @@ class Ending:
     @contextmanager
     def guard(self) -> Iterator[None]:
         """The exception goes on to the interpreter, which then shuts down as it always does."""
-        atexit.register(self._at_exit)  # the first to be registered is the last to run
+        _at_exit.append(self._at_exit)
         try:
             yield
         except SystemExit as stop:

@@ -91,7 +91,8 @@ def _connect(config: BootConfig, plan: Plan) -> Any:
         master_listen_fd=config.fds.store,
     )
     stores.append(store)
-    return store
+    # The listener is the same for all attempts, so a dead rank's last words may still be in its queue.
+    return dist.PrefixStore(f"attempt-{config.attempt}", store) if config.attempt else store
 
 
 def _agree(store: Any, config: BootConfig, backend: str, gpu: Any) -> str:

@@ -50,6 +50,9 @@ def loaded(name: str) -> list[str]:
 
 def advise(family: str, launcher: str, pmi: str | None) -> str:
     fits = _FITS.get(family, ())
+    if pmi == "supervisor":
+        start = "srun --mpi=pmix --ntasks-per-node=N" if launcher == "slurm" else "mpirun -n N"
+        return f"leave out --nproc-per-node and --max-restarts, and write {start} trampoline -- python ..."
     if launcher != "slurm":
         return "start the job with the mpirun of that library"
     if fits and pmi not in fits:
@@ -65,12 +68,20 @@ class Mpi:
         self._pid = os.getpid()
         self._module: Any = None
         self._init_thread: Any = None  # mpi4py's own
+        self._pmi: dict[str, str] = {}
+
+    @property
+    def fits(self) -> bool:
+        return ("pmi" if self._config.pmi == "supervisor" else self._config.pmi) in _FITS.get(self.family, ())
 
     def start(self) -> None:
         config, options = self._config, self._config.options
         required = options.mpi_init or "mpi" in (options.rdzv_backend, options.backend)
         if options.mpi_init is False:
             return
+        if config.fds.pmi:  # kept from the program's children, which would take the rank's place in MPI
+            self._pmi = {name: os.environ.pop(name) for name in ("PMI_FD", "PMI_RANK", "PMI_SIZE")}
+            os.set_inheritable(config.fds.pmi, False)
         if options.backend == "ucc":
             settings = {"OMPI_MCA_coll_ucc_enable": "1", "OMPI_MCA_coll_ucc_priority": "100"}
             publish({name: value for name, value in settings.items() if name not in os.environ})
@@ -83,12 +94,13 @@ class Mpi:
                 if required:
                     raise
             else:
-                if required or config.pmi in _FITS.get(self.family, ()):
+                # Under torchrun no MPI starts unasked, so it must not be what breaks or slows such a line.
+                if required or (self.fits and (config.tool or not self._pmi)):
                     self._init()
                     return
                 # Left alone. If the program imports it after all, that import runs the hook below.
                 del sys.modules["mpi4py.MPI"], vars(sys.modules["mpi4py"])["MPI"]
-        if config.size > 1:
+        if config.size > 1 or self._pmi:
             around_import("mpi4py.MPI", self._imported_by_program)
 
     def load(self) -> Any:
@@ -170,15 +182,22 @@ class Mpi:
             if level is None:
                 level = getattr(module, f"THREAD_{sys.modules['mpi4py'].rc.thread_level.upper()}")
             fix = f"{self.advice()}; or, if the program needs no MPI, pass --no-mpi-init"
+            if self._pmi and self.family == "Open MPI" and config.size > 1:
+                raise MpiMismatch(
+                    LaunchError(f"{self.library} starts only in ranks of its own launcher.", self.advice())
+                )
             hint = str(LaunchError(f"that was inside MPI_Init of {self.library}.", fix))
-            if not self._client.is_connected and config.size > 1 and config.pmi not in _FITS.get(self.family, ()):
+            if not self._client.is_connected and config.size > 1 and not self.fits:
                 self._client.log_once(f"warning: {self.library} may not fit this launcher.\nfix: {fix}")
             self._client.versions["mpi"] = self.library
             last = self._client.phase("mpi", hint)
+            os.environ.update(self._pmi)
             try:
                 self._init_thread(level)
             except module.Exception as error:
                 raise MpiMismatch(LaunchError(f"MPI_Init of {self.library} failed ({error}).", fix)) from None
+            for name in self._pmi:
+                del os.environ[name]
             self._client.phase(last)
             self.started = True
             self._client.send(MpiStarted(), _pmix_sockets() if config.watched else ())

@@ -7,7 +7,7 @@ from ..ipc import messages as m
 from ..plan.apply import LIGHTNING, apply, lightning_prefers_slurm
 from . import group, held_signals, program, progress
 from .client import SupervisorClient
-from .ending import Ending
+from .ending import Ending, register_first
 from .imports import import_torch, without_collection
 from .mpi import Mpi
 from .patches import late_settings, streams
@@ -21,6 +21,11 @@ def main() -> None:
 
         serve(int(fd))
     config = m.decode(os.environ.pop("_TRAMPOLINE_BOOT"), m.BootConfig)
+    register_first()
+    if config.is_template:
+        from . import template
+
+        config = template.serve(config)
     if config.fds.store:
         os.set_inheritable(config.fds.store, False)
     client = SupervisorClient(config)
@@ -48,7 +53,7 @@ def _start_up(config: m.BootConfig, client: SupervisorClient, mpi: Mpi, ending: 
     options = config.options
     patches = DistPatches(options, client, mpi, ending.abort)
     after_import("torch.distributed", patches.install)
-    if lightning_prefers_slurm(config.launcher, os.environ):
+    if lightning_prefers_slurm(config, os.environ):
         for name in LIGHTNING:
             after_import(name, lambda: os.environ.pop("TORCHELASTIC_RUN_ID", None))
     if options.stall_timeout:
@@ -73,7 +78,7 @@ def _start_up(config: m.BootConfig, client: SupervisorClient, mpi: Mpi, ending: 
 def _plan_over_mpi(config: m.BootConfig, client: SupervisorClient, mpi: Mpi, ending: Ending) -> m.Plan:
     text = mpi.broadcast(m.encode(config.endpoint) if config.endpoint else b"")
     plan = client.join(m.decode(text, m.Endpoint))
-    if warning := apply(plan, config.rank):
+    if warning := apply(plan, config):
         client.log_once(f"warning: {warning}")
     if not config.watched:
         client.exit_on_stop(ending.exit_now)

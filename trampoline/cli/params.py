@@ -1,6 +1,8 @@
 """The flags. Each can also be set as TRAMPOLINE_<NAME>."""
 
 import os
+import re
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -15,20 +17,34 @@ _TRUE, _FALSE = ("1", "true", "yes", "on", "y", "t"), ("0", "false", "no", "off"
 
 
 class _Flag(click.Option):
+    """`ctx.obj` says whether torchrun's PET_<NAME> variables count too."""
+
+    torchruns = False
+
     def resolve_envvar_value(self, ctx: click.Context) -> str | None:
         """A switch also answers to its negative name: TRAMPOLINE_NO_WATCH=1."""
-        for flag in (*self.opts, *self.secondary_opts):
-            name = "TRAMPOLINE_" + flag[2:].upper().replace("-", "_")
-            if flag.startswith("--") and (text := os.environ.get(name, "").strip()):
-                if not self.is_flag:
-                    return text
-                if text.lower() not in _TRUE + _FALSE:
-                    raise LaunchError(f"{name} is {text[:80]!r}, which is neither on nor off.", "set it to 1 or 0", 2)
-                return str((text.lower() in _TRUE) == (flag in self.opts)).lower()
+        for prefix in ("TRAMPOLINE_", *["PET_"] * bool(self.torchruns and ctx.obj)):
+            for flag in (*self.opts, *self.secondary_opts):
+                name = prefix + flag[2:].upper().replace("-", "_")
+                if flag.startswith("--") and (text := os.environ.get(name, "").strip()):
+                    return self._switch(name, text, flag in self.opts) if self.is_flag else text
         return None
 
+    def _switch(self, name: str, text: str, positive: bool) -> str:
+        if text.lower() not in _TRUE + _FALSE:
+            raise LaunchError(f"{name} is {text[:80]!r}, which is neither on nor off.", "set it to 1 or 0", 2)
+        return str((text.lower() in _TRUE) == positive).lower()
 
-def _flag(names: str, kind: click.ParamType | None, text: str, **more: Any) -> click.Option:
+    def type_cast_value(self, ctx: click.Context, value: Any) -> Any:
+        """torchrun takes an empty value for an unset one, and TorchX writes `--role ""`."""
+        return None if self.torchruns and value == "" else super().type_cast_value(ctx, value)
+
+    def get_help_record(self, ctx: click.Context) -> tuple[str, str] | None:
+        record = super().get_help_record(ctx)
+        return record and (re.sub(r", --\w+_\w+", "", record[0]), record[1])
+
+
+def _flag(names: str, kind: click.ParamType | None, text: str, **more: Any) -> _Flag:
     """A switch if `kind` is None. Options holds the wrapper's defaults, so an unset flag is None here."""
     settings = {"type": kind} if kind else {"is_flag": True}
     flag = _Flag(names.split(), help=text, **{**settings, **({} if "multiple" in more else {"default": None}), **more})
@@ -38,19 +54,20 @@ def _flag(names: str, kind: click.ParamType | None, text: str, **more: Any) -> c
     return flag
 
 
+def _torchruns(names: str, kind: click.ParamType | None, text: str = "") -> _Flag:
+    """A flag that torchrun has, in both its spellings. One without a text is left out of --help."""
+    long = names.split()[-1]
+    spellings = dict.fromkeys([*names.split(), "--" + long[2:].replace("-", "_")])
+    flag = _flag(" ".join(spellings), kind, text, hidden=not text)
+    flag.torchruns = True
+    return flag
+
+
 def wrapper() -> list[click.Parameter]:
     launchers = [*(row.name for row in LAUNCHERS), "none"]
     return [
-        _flag(
-            "--dist-init/--no-dist-init",
-            None,
-            "Start the process group, or leave it to the program. [default: on]",
-        ),
-        _flag(
-            "--mpi-init/--no-mpi-init",
-            None,
-            "Require MPI, or leave it alone. [default: start it where it fits]",
-        ),
+        _flag("--dist-init/--no-dist-init", None, "Start the process group, or leave it to the program. [default: on]"),
+        _flag("--mpi-init/--no-mpi-init", None, "Require MPI, or leave it alone. [default: start it where it fits]"),
         _flag("--backend", values.BACKEND, "nccl, gloo, mpi, ucc, ... [default: by the device]"),
         _flag("--import imports", several(values.MODULE), "Load a module before the group.", multiple=True),
         _flag("--round-robin", count(1, 64), "Groups that take collectives in turn."),
@@ -58,34 +75,48 @@ def wrapper() -> list[click.Parameter]:
         _flag("--init-timeout", seconds(), "Limit on start-up."),
         _flag("--launcher", choice(launchers, ALIASES), f"Overrule detection: {', '.join(launchers)}."),
         _flag("--interface", values.TEXT, "The network interface for torch.", metavar="NAME"),
-        _flag("--rdzv-backend --rdzv_backend", values.RENDEZVOUS, "static, c10d, mpi, file, or one of torch's."),
-        _flag("--rdzv-endpoint --rdzv_endpoint", values.TEXT, "HOST[:PORT], or a path for file."),
-        _flag("--rdzv-id --rdzv_id", values.TEXT, "A name for this launch."),
-        _flag("--rdzv-conf --rdzv_conf", values.PAIRS, "Settings for a rendezvous of torch's."),
+        _torchruns("--rdzv-backend", values.RENDEZVOUS, "static, c10d, mpi, file, or one of torch's."),
+        _torchruns("--rdzv-endpoint", values.TEXT, "HOST[:PORT], or a path for file."),
+        _torchruns("--rdzv-id", values.TEXT, "A name for this launch."),
+        _torchruns("--rdzv-conf", values.PAIRS, "Settings for a rendezvous of torch's."),
         _flag("--rank", count(0, MAX_RANKS - 1), "This rank, where no launcher gives it."),
-        _flag(
-            "--world-size --world_size",
-            count(1, MAX_RANKS),
-            "The number of ranks, where no launcher gives it.",
-        ),
+        _flag("--world-size --world_size", count(1, MAX_RANKS), "The number of ranks, where no launcher gives it."),
         _flag("--watch/--no-watch", None, "End the job when a rank fails. [default: on for Python]"),
         _flag("--grace", seconds(zero=True), "From a failure to the other ranks' SIGTERM."),
         _flag("--kill-after", seconds(zero=True), "From that SIGTERM to SIGKILL."),
         _flag("--node-timeout", seconds(), "End the job once a node has been unreachable this long."),
-        _flag(
-            "--stall-timeout",
-            seconds(zero=True),
-            "End the job once no collective has completed for this long.",
-        ),
+        _flag("--stall-timeout", seconds(zero=True), "End the job once no collective has completed for this long."),
         _flag("--signal-window", seconds(zero=True), "How long ranks have to leave after the scheduler's signal."),
-        _flag("--log-dir", values.PATH, "Give each rank its own output files in this directory."),
+        _torchruns("--log-dir", values.PATH, "Give each rank its own output files in this directory."),
         _flag("--report", values.PATH, "Write a JSON record of the run to this file."),
-        _flag(
-            "--bind",
-            choice(("none", "cores", "gpu")),
-            "none, cores, or gpu for the cores near the rank's GPU.",
-        ),
-        _flag("--virtual-local-rank --virtual_local_rank", None, "Show each rank one GPU, and LOCAL_RANK=0."),
+        _flag("--bind", choice(("none", "cores", "gpu")), "none, cores, or gpu for the cores near the rank's GPU."),
+        _torchruns("--virtual-local-rank", None, "Show each rank one GPU, and LOCAL_RANK=0."),
+        _torchruns("--nproc-per-node", values.NPROC, "Start this many ranks in each task, as torchrun does."),
+        _torchruns("--nnodes", values.NNODES, "The number of nodes, where no launcher gives it."),
+        _torchruns("--node-rank", count(0, MAX_RANKS - 1), "This node's place among them."),
+        _torchruns("--master-addr", values.TEXT, "The address of node 0."),
+        _torchruns("--master-port", count(0, 65535), "A free port on node 0."),
+        _torchruns("--local-addr", values.TEXT, "The address at which other nodes reach this one."),
+        _torchruns("--standalone", None, "Run on this node alone."),
+        _torchruns("--max-restarts", count(0, 10**6), "Start all ranks again after a failure, this often."),
+        _flag("--preload/--no-preload", None, "Import torch once, and fork the ranks. [default: where it is safe]"),
+        _torchruns("--role", values.TEXT, "ROLE_NAME, and the prefix under --tee."),
+        _torchruns("-m --module", None, "COMMAND is a Python module."),
+        _torchruns("--no-python", None, "COMMAND is no Python script, whatever its name."),
+        _torchruns("-t --tee", values.STREAMS, "Prefix each line: 1 for standard output, 2 for error, 3 for both."),
+        _torchruns("-r --redirects", values.STREAMS, "Send these streams to files alone."),
+        _torchruns("--local-ranks-filter", values.RANKS, "Show the output of these local ranks alone."),
+        _flag("--show-ranks", values.RANKS, "Show the output of these ranks alone, such as 0-1,8."),
+        _torchruns("--run-path", None),
+        _torchruns("--numa-binding", choice(("node", "socket", "exclusive", "core-complex"))),
+        _torchruns("--shutdown-timeout", seconds(zero=True)),
+        _torchruns("--monitor-interval", seconds(zero=True)),
+        _torchruns("--start-method", choice(("spawn", "fork", "forkserver"))),
+        _torchruns("--signals-to-handle", values.TEXT),
+        _torchruns("--event-log-handler", values.TEXT),
+        _torchruns("--logs-specs", values.TEXT),
+        _torchruns("--duplicate-stdout-filters", values.TEXT),
+        _torchruns("--duplicate-stderr-filters", values.TEXT),
         _flag("--dry-run", None, "Print what was decided as JSON, and run nothing."),
         _flag("-v --verbose", None, "Log each phase with its time."),
     ]
@@ -110,25 +141,10 @@ def bench() -> list[click.Parameter]:
         _flag("--step-factor --f", count(2, 1 << 20), "From one size to the next.", default=2),
         _flag("--warmup-iters --w", count(0, 10**6), "Calls before the timed ones.", default=5),
         _flag("--num-iters --n", count(1, 10**6), "Timed calls.", default=20),
-        _flag(
-            "--blocking --z",
-            switch,
-            "1 waits for each call, 0 for all at the end.",
-            default="1",
-            metavar="0|1",
-        ),
+        _flag("--blocking --z", switch, "1 waits for each call, 0 for all at the end.", default="1", metavar="0|1"),
         _flag("--check --c", switch, "1 checks the values.", default="0", metavar="0|1"),
-        _flag(
-            "--data-types --data-type",
-            several(choice(dtypes, aliases)),
-            ", ".join(dtypes) + ".",
-            default="float32",
-        ),
-        _flag(
-            "--device",
-            choice(("cpu", "cuda", "xpu"), {"rocm": "cuda"}),
-            "[default: the rank's GPU, else cpu]",
-        ),
+        _flag("--data-types --data-type", several(choice(dtypes, aliases)), ", ".join(dtypes) + ".", default="float32"),
+        _flag("--device", choice(("cpu", "cuda", "xpu"), {"rocm": "cuda"}), "[default: the rank's GPU, else cpu]"),
         _flag("--compare", several(values.BACKEND), "Run these backends side by side, such as gloo,mpi."),
         _flag("--plot", values.PATH, "Draw the results in this file (needs matplotlib)."),
     ]
@@ -142,8 +158,13 @@ def to_options(given: dict[str, Any]) -> tuple[Options, dict[str, Any]]:
     options = Options(**{name: value for name, value in own.items() if value is not None})
     if options.mpi_init is False and "mpi" in (options.backend, options.rdzv_backend):
         raise LaunchError("--no-mpi-init rules out --backend mpi and --rdzv-backend mpi.", "leave out one of them", 2)
-    if options.stall_timeout and options.watch is False:
-        raise LaunchError(
-            "--stall-timeout needs the supervisor, which --no-watch turns off.", "leave out one of them", 2
-        )
+    if options.watch is False and (options.stall_timeout or options.needs_supervisor):
+        cause = "--no-watch turns off the supervisor, which --stall-timeout, --nproc-per-node, --max-restarts"
+        raise LaunchError(f"{cause} and the options for output need.", "leave out --no-watch", 2)
+    if options.rdzv_backend == "mpi" and options.needs_supervisor:
+        cause = "--rdzv-backend mpi rules out --nproc-per-node, --max-restarts and the options for output."
+        raise LaunchError(cause, "meet at --rdzv-endpoint HOST instead", 2)
+    if options.preload and not options.is_agent:
+        warning = "--preload has no effect without --nproc-per-node or --max-restarts."
+        options = replace(options, warnings=(*options.warnings, warning))
     return options, given

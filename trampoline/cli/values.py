@@ -7,6 +7,9 @@ from typing import Any
 
 import click
 
+from ..errors import LaunchError
+from ..options import MAX_NPROC, MAX_RANKS
+
 MAX_SECONDS = 2_000_000  # the kernel counts a connection's timeout in 31 bits of milliseconds
 MAX_BYTES = 1 << 36
 MAX_TEXT = 1024
@@ -52,7 +55,7 @@ def count(low: int, high: int) -> Value:
 
 def choice(names: Collection[str], aliases: Mapping[str, str] | None = None) -> Value:
     """Letter case, spaces, hyphens and underscores do not count: "Open MPI" is openmpi."""
-    known = {name.replace("_", ""): name for name in names} | dict(aliases or {})
+    known = {re.sub("[_-]", "", name): name for name in names} | dict(aliases or {})
 
     def read(text: str) -> str:
         if name := known.get(re.sub(r"[\s_-]", "", text.lower())):
@@ -97,6 +100,40 @@ def _pairs(text: str) -> dict[str, str]:
     return {key.strip().lower(): value.strip() for key, _, value in pairs}
 
 
+def _nnodes(text: str) -> int:
+    low, high = (count(1, MAX_RANKS)._read(part) for part in (_squeezed(text).split(":", 1) * 2)[:2])
+    if low != high:
+        cause = f"--nnodes {text} asks for a node count that changes during the job, which the wrapper does not offer."
+        raise LaunchError(cause, "give one number; --max-restarts restarts on the same nodes", 2)
+    return low
+
+
+def _nproc(text: str) -> str:
+    kinds = ("gpu", "xpu", "cpu", "auto")
+    if text.lower() in kinds or (text.isdecimal() and 0 < int(text) <= MAX_NPROC):
+        return text.lower()
+    raise ValueError(f"a number from 1 to {MAX_NPROC}, or one of {', '.join(kinds)}")
+
+
+def _streams(text: str) -> dict[str, int]:
+    if not re.fullmatch(r"[0-3]|\d+:[0-3](,\d+:[0-3])*", _squeezed(text)):
+        raise ValueError("0, 1 (standard output), 2 (standard error) or 3 (both), or a list such as 0:3,1:2")
+    pairs = (item.rpartition(":") for item in _squeezed(text).split(","))
+    return {str(int(rank)) if rank else "*": int(streams) for rank, _, streams in pairs if streams != "0"}
+
+
+def _ranks(text: str) -> str:
+    tidy = re.sub(r"[\s,]+", ",", re.sub(r"\s*-\s*", "-", text)).strip(",")
+    spans = [re.fullmatch(r"(\d+)(?:-(\d+))?", item) for item in tidy.split(",")]
+    if not all(span and int(span[1]) <= int(span[2] or span[1]) < MAX_RANKS for span in spans):
+        raise ValueError("a list of ranks, such as 0-1,8")
+    return tidy
+
+
+NNODES = Value("n", _nnodes)
+NPROC = Value("n|gpu|cpu|auto", _nproc)
+STREAMS = Value("0-3", _streams)
+RANKS = Value("ranks", _ranks)
 TEXT = Value("text", str)
 PATH = Value("path", lambda text: os.path.abspath(os.path.expanduser(text)))
 SIZE = Value("size", _size)

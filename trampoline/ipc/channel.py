@@ -25,9 +25,9 @@ class Channel:
     def authenticate(self) -> None:
         self._limit = _LIMIT
 
-    def send(self, message: Message, fds: Sequence[int] = ()) -> bool:
+    def send(self, message: Message | bytes, fds: Sequence[int] = ()) -> bool:
         """Whether the peer is still there. A dead one shows in `receive`, so most callers need not look."""
-        self.unsent += encode(message)
+        self.unsent += message if isinstance(message, bytes) else encode(message)
         if fds:
             with suppress(OSError):
                 del self.unsent[: socket.send_fds(self.socket, [self.unsent[:1]], fds)]

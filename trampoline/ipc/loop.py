@@ -45,7 +45,7 @@ class Loop:
         self.on_readable(channel, read)
         return read
 
-    def send(self, channel: Channel, message: Message) -> None:
+    def send(self, channel: Channel, message: Message | bytes) -> None:
         """Never blocks, so a stopped peer holds up nobody else."""
 
         def retry() -> None:
@@ -61,9 +61,10 @@ class Loop:
             self._selector.unregister(source)
 
     def drop(self, source: Any) -> None:
-        if source.fileno() >= 0:
-            self.forget(source)
-            source.close()
+        with suppress(ValueError):  # a closed file has no number
+            if source.fileno() >= 0:
+                self.forget(source)
+        source.close()
 
     def after(self, seconds: float, action: Callable[[], object]) -> None:
         self.at(self.now + seconds, action)

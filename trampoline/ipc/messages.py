@@ -65,6 +65,8 @@ class Abort(Message, name="stop"):
 
 
 class JoinRequest(Message):
+    """`rank` and `size` count tasks."""
+
     rank: int
     size: int
     node: str
@@ -81,34 +83,53 @@ class JoinRequest(Message):
     error: str | None = None
     status: int = 0
     warnings: Sequence[str] = ()
+    nproc: int = 1
+    nproc_of: Literal["task", "gpus", "cpus"] = "task"  # tasks that see the same GPUs or CPUs divide their nproc
+    gpus: int = 0  # how many the task sees; counted under --nproc-per-node only
+    role: str = "default"
+    nnodes: int | None = None  # as typed
+    node_rank: int | None = None
+    master_name: str = ""  # the user's name for rank 0's node, if it is right
 
 
 class JobInfo(Message):
     run: str  # a name that no other run has
+    world_size: int
+    tasks: int
+    nodes: int
+    master_addr: str
+    master_name: str
+    store_port: int
+    master_port: int
+    process_mapping: str  # which ranks share a node, as PMI writes it
     all_python: bool
     watch_any_command: bool
-    coordinator_rank: int
+    coordinator: int  # a task
+    coordinator_rank: int  # that task's first
     coordinator_node: str
-    deputy: int | None  # the rank whose supervisor reports the loss of the coordinator
+    deputy: int | None  # the task that reports the loss of the coordinator
     third_parties: Sequence[str]  # addresses of a few nodes that run neither of those two
 
 
 class RankAssignment(Message):
-    """Its size does not depend on the world's, so the rendezvous grows linearly."""
-
-    job: JobInfo
+    rank: int
     local_rank: int
     local_size: int
-    node_rank: int
-    nodes: int
-    address: str
-    master_addr: str
-    store_port: int
-    master_port: int
+    role_rank: int
+    role_size: int
     gpu_slot: int  # place among the node's ranks that see the same GPUs
     cpu_pool: str
     cpu_slot: int  # place among the node's ranks that draw on the same pool
     cpu_sharers: int
+
+
+class TaskAssignment(Message):
+    """Its size does not depend on the world's, so the rendezvous grows linearly."""
+
+    job: JobInfo
+    node_rank: int
+    address: str
+    ranks: Sequence[RankAssignment]
 
 
 class Endpoint(Message):
@@ -148,6 +169,8 @@ class Plan(Message):
     store_host: str
     store_port: int
     log_directory: str | None
+    logged: Sequence[int]  # those of descriptors 1 and 2 that go straight to the rank's files
+    latest_link: str | None  # one rank of each node points it at the log directory
 
 
 class Descriptors(Message):
@@ -156,6 +179,9 @@ class Descriptors(Message):
     dumps: int | None = None  # a pipe to the supervisor, for faulthandler
     stdout: int | None = None  # the console, under --log-dir
     stderr: int | None = None
+    pmi: int | None = None
+    new_stdout: int | None = None  # a pipe to the supervisor, or /dev/null
+    new_stderr: int | None = None
 
 
 class BootConfig(Message):
@@ -164,7 +190,7 @@ class BootConfig(Message):
     rank: int
     size: int
     node: str
-    pmi: str | None
+    pmi: str | None  # an Identity's, or "supervisor"
     started: float
     argv0: str
     tool: Tool | None
@@ -173,6 +199,19 @@ class BootConfig(Message):
     watched: bool  # if not, the supervisor leaves after start-up
     fds: Descriptors = Descriptors()
     warning: str | None = None  # from putting the plan into effect
+    attempt: int = 0
+    is_task: bool = True  # the launcher's variables, such as SLURM_PROCID, describe this rank
+    is_template: bool = False
+
+
+class Preloaded(Message):
+    """From the template. It forks a rank for each BootConfig that it gets from then on."""
+
+    unsafe_reason: str = ""
+
+
+class Forked(Message):
+    pid: int
 
 
 # From boot to its supervisor, which passes most of them on to the coordinator.
@@ -219,6 +258,7 @@ class RankEnded(Message):
     rank: int
     end: End
     seconds: Mapping[str, float] = field(default_factory=dict)
+    stderr: str = ""  # its last lines, if the rank has failed and the console did not get them
 
 
 # From a supervisor to the coordinator.
@@ -246,6 +286,16 @@ class TaskExited(Message):
     stays: bool  # the supervisor waits for the end of the job
 
 
+class Cleared(Message):
+    """No process of the failed attempt is left in this task."""
+
+
+class PmiBarrier(Message):
+    """The keys that the task's ranks have put since the last barrier. The reply has those of all tasks."""
+
+    keys: Mapping[str, str]
+
+
 class StacksWanted(Message):
     pass
 
@@ -263,6 +313,11 @@ class Stop(Message):
 
     status: int
     delay: float  # until SIGTERM
+    restarts: bool = False
+
+
+class Restart(Message):
+    attempt: int
 
 
 class AbandonFinalize(Message):

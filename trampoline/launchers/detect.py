@@ -11,8 +11,12 @@ from .process import Context
 from .table import LAUNCHERS, Launcher
 
 
+def choose(context: Context, options: Options) -> Launcher | None:
+    return _named(context, options.launcher) if options.launcher else _innermost(context)
+
+
 def identify(context: Context, options: Options) -> Identity:
-    launcher = _named(context, options.launcher) if options.launcher else _innermost(context)
+    launcher = choose(context, options)
     identity = _read(launcher, context) if launcher else Identity("none", context.host)
     identity = _overrule(identity, options)
     if identity.rank is None and options.world_size in (None, 1):

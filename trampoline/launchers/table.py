@@ -11,6 +11,11 @@ from . import slurm
 from .identity import Identity
 from .process import Context
 
+ONE_RANK_A_POD = (
+    "PET_NPROC_PER_NODE asks for several ranks in each pod, but this command runs once.\n"
+    "fix: unless it starts them itself, pass --no-python"
+)
+
 
 @dataclass(frozen=True)
 class Launcher:
@@ -40,11 +45,7 @@ def _hydra(identity: Identity, context: Context) -> Identity:
 def _kubeflow(identity: Identity, context: Context) -> Identity:
     if context.env.get("PET_NPROC_PER_NODE", "1").strip() in ("1", "auto"):
         return identity
-    warning = (
-        "PET_NPROC_PER_NODE asks for several ranks in each pod, but the wrapper is one rank.\n"
-        "fix: torchrun --no-python trampoline -- COMMAND"
-    )
-    return replace(identity, warning=warning)
+    return replace(identity, warning=ONE_RANK_A_POD)
 
 
 def _kubernetes(identity: Identity, context: Context) -> Identity:
@@ -76,7 +77,7 @@ LAUNCHERS = (
         *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
         key="TORCHELASTIC_RUN_ID TORCHELASTIC_RESTART_COUNT MASTER_ADDR MASTER_PORT",
         master="MASTER_ADDR",
-        daemons="torchrun torch.distributed.run torch.distributed.launch",
+        daemons="torchrun torch.distributed.run torch.distributed.launch trampoline",
     ),
     Launcher(
         "openmpi",

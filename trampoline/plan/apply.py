@@ -4,51 +4,81 @@ import importlib.util
 import os
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 
-from ..ipc.messages import Plan
+from ..ipc.messages import BootConfig, Plan
 from .variables import publish
 
 LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
 
 
-def apply(plan: Plan, rank: int) -> str | None:
+def enter(config: BootConfig) -> BootConfig:
+    """Make this process the rank: its streams, variables and CPUs. Returns what boot needs to know of that."""
+    fds = config.fds
+    if (config.options.log_dir or config.options.needs_supervisor) and not config.is_template:
+        fds = replace(fds, stdout=os.dup(1), stderr=os.dup(2))
+    for fd, new in enumerate((fds.new_stdout, fds.new_stderr), 1):
+        if new:
+            os.dup2(new, fd)
+            os.close(new)
+    if fds.pmi:
+        os.environ.update(PMI_FD=str(fds.pmi), PMI_RANK=str(config.rank), PMI_SIZE=str(config.size))
+        os.set_inheritable(fds.pmi, True)
+    config = replace(config, fds=replace(fds, new_stdout=None, new_stderr=None))
+    return replace(config, warning=apply(config.plan, config)) if config.plan else config
+
+
+def apply(plan: Plan, config: BootConfig) -> str | None:
     """A warning, if the log files could not be opened."""
-    publish(plan.variables)
+    # To a wrapper further in, an agent's variables stand for a launcher, as torchrun's do.
+    (os.environ.update if config.options.is_agent else publish)(plan.variables)
     if plan.cpus:
         for thread in os.listdir("/proc/self/task"):
             with suppress(ProcessLookupError):
                 os.sched_setaffinity(int(thread), plan.cpus)
     try:
-        if plan.log_directory:
-            _redirect(plan.log_directory, rank)
+        # The program writes to the files itself. A copying process in between could lose the last lines.
+        for fd, file in {fd: open_log(plan, config.rank, fd) for fd in plan.logged}.items():
+            os.dup2(file, fd)
+            os.close(file)
     except OSError as error:
-        return f"cannot write logs in {plan.log_directory} ({error.strerror}), so output stays on the console."
+        return unwritable(plan, error)
     return None
 
 
-def lightning_prefers_slurm(launcher: str, env: Mapping[str, str]) -> bool:
+def log_path(plan: Plan, rank: int, fd: int) -> str:
+    return f"{plan.log_directory}/rank-{rank}.{'out' if fd == 1 else 'err'}"
+
+
+def open_log(plan: Plan, rank: int, fd: int) -> int:
+    assert plan.log_directory
+    os.makedirs(plan.log_directory, exist_ok=True)
+    file = os.open(log_path(plan, rank, fd), os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o666)
+    os.write(file, b"\n")  # a full disk still lets empty files be made
+    os.ftruncate(file, 0)
+    if plan.latest_link and fd == 1 and (os.path.islink(plan.latest_link) or not os.path.exists(plan.latest_link)):
+        draft = f"{plan.log_directory}/.latest-{rank}"
+        with suppress(OSError):  # some file systems have no links
+            os.symlink(os.path.relpath(plan.log_directory, os.path.dirname(plan.latest_link)), draft)
+            os.replace(draft, plan.latest_link)
+    return file
+
+
+def unwritable(plan: Plan, error: OSError) -> str:
+    return f"cannot write logs in {plan.log_directory} ({error.strerror}), so output stays on the console."
+
+
+def lightning_prefers_slurm(config: BootConfig, env: Mapping[str, str]) -> bool:
     """Whether Lightning would take this step as Slurm's, but for TORCHELASTIC_RUN_ID.
 
     Only then does it save and requeue on USR1. In other steps it needs the variable to run at all.
     """
     interactive = env.get("SLURM_JOB_NAME") in ("bash", "interactive")
     fits = "SLURM_NTASKS_PER_NODE" in env or env.get("SLURM_NTASKS") == "1"
-    return launcher == "slurm" and fits and not interactive
+    return config.launcher == "slurm" and config.is_task and fits and not interactive
 
 
-def drop_run_id_for_lightning(launcher: str) -> None:
+def drop_run_id_for_lightning(config: BootConfig) -> None:
     """Boot hides the variable once Lightning is imported. Behind another command, there is no boot to do so."""
-    if lightning_prefers_slurm(launcher, os.environ) and any(map(importlib.util.find_spec, LIGHTNING)):
+    if lightning_prefers_slurm(config, os.environ) and any(map(importlib.util.find_spec, LIGHTNING)):
         del os.environ["TORCHELASTIC_RUN_ID"]
-
-
-def _redirect(directory: str, rank: int) -> None:
-    """The program writes to the files itself. A copying process in between could lose the last lines."""
-    os.makedirs(directory, exist_ok=True)
-    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
-    files = [os.open(os.path.join(directory, f"rank-{rank}.{kind}"), flags, 0o666) for kind in ("out", "err")]
-    os.write(files[0], b"\n")  # a full disk still lets empty files be made
-    os.ftruncate(files[0], 0)
-    for fd, file in enumerate(files, 1):
-        os.dup2(file, fd)
-        os.close(file)

@@ -7,7 +7,7 @@ import shutil
 import signal
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from .. import pyargs
@@ -16,6 +16,11 @@ from ..errors import LaunchError
 BOOT = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "boot", "main.py")
 HELD_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)  # blocked from the wrapper's start until the program runs
 
+_LAUNCHERS = (
+    *("torchrun", "torch.distributed.run", "torch.distributed.launch"),
+    *("accelerate launch", "accelerate-launch", "accelerate.commands.launch"),
+    *("deepspeed", "deepspeed.launcher.runner", "deepspeed.launcher.launch", "fabric run"),
+)
 _PYTHON = re.compile(r"(python|pypy)[0-9.]*[dmt]*")
 # What pip writes where the interpreter's path is too long for "#!", or has a space.
 _PIP_PREAMBLE = re.compile(r"""#!/bin/sh\n'''exec' (?:"(.+?)"|'(.+?)'|(\S+)) "\$0" "\$@"\n""")
@@ -27,6 +32,22 @@ class Command:
     path: str
     interpreter: tuple[str, ...] = ()  # for a Python program, the words that start its Python
     python_args: tuple[str, ...] = ()  # and the words that this Python would get
+
+    @property
+    def launcher(self) -> str | None:
+        """The name of the program, if it is one that starts ranks of its own."""
+        parsed = pyargs.parse(self.python_args) if self.interpreter else None
+        words = (parsed.target, *parsed.args) if parsed else self.argv
+        line = " ".join([os.path.basename(words[0]), *words[1:2], ""])
+        return next((name for name in _LAUNCHERS if line.startswith(f"{name} ")), None)
+
+    def for_local_rank(self, local_rank: int) -> "Command":
+        """torchrun's one macro."""
+
+        def fill(words: tuple[str, ...]) -> tuple[str, ...]:
+            return tuple(re.sub(r"\$\{local_rank\}|\$local_rank\b", str(local_rank), word) for word in words)
+
+        return replace(self, argv=fill(self.argv), python_args=fill(self.python_args))
 
     def through_boot(self) -> list[str]:
         """Boot takes the program's place, and gets the original words to read for itself."""

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ..ipc.messages import Plan, RankAssignment
+from ..ipc.messages import JobInfo, Plan, RankAssignment, TaskAssignment
 from ..launchers.identity import Identity
 from ..options import Options
 from ..ranges import unfold
@@ -24,25 +24,36 @@ class Host:
     cpu_quota: int | None
 
 
-def plan_rank(identity: Identity, assignment: RankAssignment, options: Options) -> Plan:
-    cores = cpus.cores(unfold(assignment.cpu_pool)) if options.bind != "none" else []
-    host = Host(network.interfaces().get(assignment.address), cores, cpus.quota())
-    return decide(identity, assignment, options, os.environ, host)
+def plan_task(identity: Identity, task: TaskAssignment, options: Options, attempt: int = 0) -> list[Plan]:
+    interface, quota = network.interfaces().get(task.address), cpus.quota()
+    pools = {rank.cpu_pool for rank in task.ranks}
+    cores = {pool: cpus.cores(unfold(pool)) if options.bind != "none" else [] for pool in pools}
+    return [
+        decide(identity, task, rank, options, os.environ, Host(interface, cores[rank.cpu_pool], quota), attempt)
+        for rank in task.ranks
+    ]
 
 
 def decide(
-    identity: Identity, assignment: RankAssignment, options: Options, env: Mapping[str, str], host: Host
+    identity: Identity,
+    task: TaskAssignment,
+    assignment: RankAssignment,
+    options: Options,
+    env: Mapping[str, str],
+    host: Host,
+    attempt: int,
 ) -> Plan:
+    job = task.job
     bound = cpus.share(host.cores, assignment.cpu_slot, assignment.cpu_sharers) if options.bind != "none" else None
-    decided = _layout(identity, assignment) | _master(assignment, options, env)
+    decided = _layout(identity, task, assignment, options, attempt) | _master(job, options, env)
     defaults: _Decided = {
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": (1, ""),
-        "OMP_NUM_THREADS": _threads(identity, assignment, env, host, bound),
+        "OMP_NUM_THREADS": _threads(identity, len(task.ranks), assignment, env, host, bound),
     }
-    if host.interface and identity.size > 1:
+    if host.interface and job.world_size > 1:
         defaults["GLOO_SOCKET_IFNAME"] = (host.interface, _RENDEZVOUS)
     decided |= {name: (env[name], "environment") if env.get(name) else pair for name, pair in defaults.items()}
-    if identity.launcher == "torchrun":
+    if identity.launcher == "torchrun" and not options.is_agent:
         decided |= {name: (env[name], "torchrun") for name in decided if name in env}
         decided["NODE_RANK"] = (decided["GROUP_RANK"][0], "GROUP_RANK")
     if options.rdzv_id:
@@ -53,57 +64,71 @@ def decide(
     if options.virtual_local_rank:
         virtual = {"LOCAL_RANK": "0", **gpus.narrow(env, assignment.gpu_slot)}
         decided |= {name: (value, "--virtual-local-rank") for name, value in virtual.items()}
+    directory = None
+    if options.log_dir:
+        directory = os.path.join(options.log_dir, job.run, *[f"attempt-{attempt}"] * bool(attempt))
     return Plan(
         variables={name: str(value) for name, (value, _) in decided.items()},
         sources={name: source for name, (_, source) in decided.items() if source},
         cpus=bound,
         gpu_slot=assignment.gpu_slot,
-        address=assignment.address,
-        store_host=assignment.master_addr,
-        store_port=assignment.store_port,
-        log_directory=os.path.join(options.log_dir, assignment.job.run) if options.log_dir else None,
+        address=task.address,
+        store_host=job.master_addr,
+        store_port=job.store_port,
+        log_directory=directory,
+        logged=(1, 2) if directory else (),
+        latest_link=os.path.join(options.log_dir, "latest") if options.log_dir and not assignment.local_rank else None,
     )
 
 
-def _layout(identity: Identity, assignment: RankAssignment) -> _Decided:
-    def told(field: str) -> tuple[object, str]:
-        source = identity.sources.get(field)
-        return (getattr(identity, field), source) if source else (getattr(assignment, field), _RENDEZVOUS)
+def _layout(
+    identity: Identity, task: TaskAssignment, assignment: RankAssignment, options: Options, attempt: int
+) -> _Decided:
+    def told(field: str, assigned: int) -> tuple[object, str]:
+        source = identity.sources.get(field) if task.job.world_size == task.job.tasks else None
+        return (getattr(identity, field), source) if source else (assigned, _RENDEZVOUS)
 
     copies_and_constants = {
-        "GROUP_RANK": assignment.node_rank,
-        "GROUP_WORLD_SIZE": assignment.nodes,
-        "ROLE_RANK": identity.rank,
-        "ROLE_WORLD_SIZE": identity.size,
-        "ROLE_NAME": "default",
-        "TORCHELASTIC_RUN_ID": identity.step or digest(assignment.job.run)[:12],
-        "TORCHELASTIC_RESTART_COUNT": 0,
-        "TORCHELASTIC_MAX_RESTARTS": 0,
+        "GROUP_RANK": task.node_rank,
+        "GROUP_WORLD_SIZE": task.job.nodes,
+        "ROLE_RANK": assignment.role_rank,
+        "ROLE_WORLD_SIZE": assignment.role_size,
+        "ROLE_NAME": options.role,
+        "TORCHELASTIC_RUN_ID": identity.step or digest(task.job.run)[:12],
+        "TORCHELASTIC_RESTART_COUNT": attempt,
+        "TORCHELASTIC_MAX_RESTARTS": options.max_restarts,
         "TORCHELASTIC_USE_AGENT_STORE": False,
     }
     return {
-        "RANK": told("rank"),
-        "WORLD_SIZE": told("size"),
-        "LOCAL_RANK": told("local_rank"),
-        "LOCAL_WORLD_SIZE": told("local_size"),
-        "NODE_RANK": (assignment.node_rank, _RENDEZVOUS),
+        "RANK": told("rank", assignment.rank),
+        "WORLD_SIZE": told("size", task.job.world_size),
+        "LOCAL_RANK": told("local_rank", assignment.local_rank),
+        "LOCAL_WORLD_SIZE": told("local_size", assignment.local_size),
+        "NODE_RANK": (task.node_rank, _RENDEZVOUS),
         **{name: (value, "") for name, value in copies_and_constants.items()},
     }
 
 
-def _master(assignment: RankAssignment, options: Options, env: Mapping[str, str]) -> _Decided:
+def _master(job: JobInfo, options: Options, env: Mapping[str, str]) -> _Decided:
     def fixed(name: str, value: object) -> tuple[object, str]:
-        return value, "environment" if env.get(name, "").strip() == str(value) else "--rdzv-endpoint"
+        flag = "--" + name.lower().replace("_", "-") if getattr(options, name.lower()) else "--rdzv-endpoint"
+        return value, "environment" if env.get(name, "").strip() == str(value) else flag
 
     host, port = master_of(options, env)
+    host = host or job.master_name
     return {
-        "MASTER_ADDR": fixed("MASTER_ADDR", host) if host else (assignment.master_addr, _RENDEZVOUS),
-        "MASTER_PORT": fixed("MASTER_PORT", port) if port else (assignment.master_port, "free port"),
+        "MASTER_ADDR": fixed("MASTER_ADDR", host) if host else (job.master_addr, _RENDEZVOUS),
+        "MASTER_PORT": fixed("MASTER_PORT", port) if port else (job.master_port, "free port"),
     }
 
 
 def _threads(
-    identity: Identity, assignment: RankAssignment, env: Mapping[str, str], host: Host, bound: list[int] | None
+    identity: Identity,
+    nproc: int,
+    assignment: RankAssignment,
+    env: Mapping[str, str],
+    host: Host,
+    bound: list[int] | None,
 ) -> tuple[object, str]:
     share = len(bound) if bound else len(unfold(assignment.cpu_pool)) // assignment.cpu_sharers
     if host.cpu_quota:
@@ -111,5 +136,5 @@ def _threads(
     asked = env.get("SLURM_CPUS_PER_TASK", "").strip()
     # Under another launcher, several ranks may share what Slurm gave to one task.
     if asked.isdecimal() and int(asked) and (identity.launcher == "slurm" or int(asked) <= share):
-        return int(asked), "SLURM_CPUS_PER_TASK"
+        return max(1, int(asked) // nproc), "SLURM_CPUS_PER_TASK"
     return max(1, share), "share of CPUs"

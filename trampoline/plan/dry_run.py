@@ -1,11 +1,10 @@
-"""The line that `--dry-run` prints."""
+"""The lines that `--dry-run` prints, one for each rank."""
 
 import json
 import os
-import sys
-from typing import NoReturn
+from collections.abc import Sequence
 
-from ..ipc.messages import Plan
+from ..ipc.messages import Plan, TaskAssignment
 from ..launchers.identity import Identity
 from ..options import Options
 from ..ranges import fold
@@ -13,23 +12,25 @@ from . import gpus
 from .command import Command
 
 
-def describe(identity: Identity, options: Options, command: Command, plan: Plan | None) -> NoReturn:
-    """srun cuts lines at 1,024 bytes and mixes the pieces, so this one is kept short."""
+def describe(
+    identity: Identity, options: Options, command: Command, task: TaskAssignment | None, plans: Sequence[Plan]
+) -> None:
+    """srun cuts lines at 1,024 bytes and mixes the pieces, so these are kept short."""
     python, seen = bool(command.interpreter), gpus.visible(os.environ)
-    line = {
-        "rank": identity.rank,
-        "world_size": identity.size,
-        "host": identity.node,
-        "launcher": identity.launcher,
-        "pmi": identity.pmi,
-        "python": python,
-        "dist_init": python and options.dist_init is not False,
-        "mpi_init": python and ("auto" if options.mpi_init is None else options.mpi_init),
-        "backend": options.backend or "auto",
-        "gpu": plan.gpu_slot % len(seen) if plan and seen else None,
-        "cpus": fold(plan.cpus) if plan and plan.cpus else None,
-        "env": plan.variables if plan else {},
-        "sources": plan.sources if plan else {},
-    }
-    os.write(1, json.dumps(line, separators=(",", ":")).encode() + b"\n")
-    sys.exit(0)
+    for index, plan in enumerate(plans or [None]):
+        line = {
+            "rank": task.ranks[index].rank if task else identity.rank,
+            "world_size": task.job.world_size if task else identity.size,
+            "host": identity.node,
+            "launcher": identity.launcher,
+            "pmi": identity.pmi,
+            "python": python,
+            "dist_init": python and options.dist_init is not False,
+            "mpi_init": python and ("auto" if options.mpi_init is None else options.mpi_init),
+            "backend": options.backend or "auto",
+            "gpu": plan.gpu_slot % len(seen) if plan and seen else None,
+            "cpus": fold(plan.cpus) if plan and plan.cpus else None,
+            "env": plan.variables if plan else {},
+            "sources": plan.sources if plan else {},
+        }
+        os.write(1, json.dumps(line, separators=(",", ":")).encode() + b"\n")

@@ -2,17 +2,12 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from ..files import read_text
 
-CUDA, HIP, ROCR, ZE = (
-    "CUDA_VISIBLE_DEVICES",
-    "HIP_VISIBLE_DEVICES",
-    "ROCR_VISIBLE_DEVICES",
-    "ZE_AFFINITY_MASK",
-)
+CUDA, HIP, ROCR, ZE = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"
 MASKS = (HIP, CUDA, ROCR, ZE)  # the first that is set numbers the program's devices
 
 
@@ -31,9 +26,27 @@ def visible(env: Mapping[str, str]) -> list[str] | None:
     return next((entries(env[name]) for name in MASKS if name in env), None)
 
 
-def signature(env: Mapping[str, str]) -> str:
-    """Ranks on one node with the same signature take their GPUs in turn."""
-    return ";".join(",".join(entries(env[name])) if name in env else "all" for name in MASKS)
+def signature(env: Mapping[str, str], root: str = "/") -> str:
+    """Ranks on one node with the same signature take their GPUs in turn. Under cgroups, equal masks prove nothing."""
+    masks = (",".join(entries(env[name])) if name in env else "all" for name in MASKS)
+    return ";".join([*masks, *(uuid for uuid, _ in _listed(env, root))])
+
+
+def count(env: Mapping[str, str], root: str = "/") -> int | None:
+    """How many GPUs the program will see. None where there may be some that only torch can count."""
+    mask, installed = visible(env), len(_nvidia(root) or _amd(root))
+    if mask is not None:
+        return sum(not (installed and entry.isdigit() and int(entry) >= installed) for entry in mask)
+    drivers = any(os.path.exists(f"{root}/dev/{name}") for name in ("nvidiactl", "dri", "dxg", "accel"))
+    return installed or (None if drivers else 0)
+
+
+def count_with_torch(interpreter: Sequence[str]) -> int:
+    import subprocess
+
+    code = "import torch; print(torch.accelerator.device_count())"
+    answer = subprocess.run([*interpreter, "-c", code], stdin=subprocess.DEVNULL, capture_output=True).stdout.split()
+    return int(answer[-1]) if answer and answer[-1].isdigit() else 0
 
 
 def narrow(env: Mapping[str, str], slot: int) -> dict[str, str]:
@@ -59,13 +72,17 @@ def stacking(env: Mapping[str, str]) -> str:
 
 def nearby_cpus(env: Mapping[str, str], root: str = "/") -> list[str]:
     """For each visible NVIDIA or AMD GPU, the kernel's list of the CPUs near it."""
+    return [cpus for _, cpus in _listed(env, root)]
+
+
+def _listed(env: Mapping[str, str], root: str) -> list[tuple[str, str]]:
     nvidia = _nvidia(root)
     gpus = nvidia or _amd(root)
     for name in [CUDA] if nvidia else [ROCR, HIP if HIP in env else CUDA]:
         if name in env:
             chosen = [_pick(gpus, entry) for entry in entries(env[name])]
             gpus = [gpu for gpu in chosen if gpu] if all(chosen) else []
-    return [cpus for _, cpus in gpus]
+    return gpus
 
 
 def _pick(gpus: list[tuple[str, str]], entry: str) -> tuple[str, str] | None:

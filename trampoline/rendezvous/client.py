@@ -10,7 +10,7 @@ from typing import Any
 
 from ..errors import LaunchError
 from ..ipc.channel import UNAUTHENTICATED_LIMIT, Channel
-from ..ipc.messages import PROTOCOL, Abort, ForeignJoin, ForeignTask, Greeting, JoinRequest, RankAssignment
+from ..ipc.messages import PROTOCOL, Abort, ForeignJoin, ForeignTask, Greeting, JoinRequest, TaskAssignment
 from ..version import RELEASE
 from . import address_file, network
 from .endpoint import Location
@@ -50,10 +50,10 @@ def join(location: Location, request: JoinRequest, timeout: float) -> Channel:
     raise _unreachable(location, request, timeout)
 
 
-def wait_for_assignment(channel: Channel) -> RankAssignment:
+def wait_for_assignment(channel: Channel) -> TaskAssignment:
     with suppress(OSError):
         match channel.receive_one():
-            case RankAssignment() as assignment:
+            case TaskAssignment() as assignment:
                 return assignment
             case Abort(status):
                 raise Aborted(status)

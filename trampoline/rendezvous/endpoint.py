@@ -38,6 +38,7 @@ def master_of(options: Options, env: Mapping[str, str]) -> tuple[str | None, int
     host, port = None, None
     if options.rdzv_endpoint and options.rdzv_backend in (None, "static"):
         host, port = network.split_endpoint(options.rdzv_endpoint)
+    port = port or options.master_port
     if not port and env.get("MASTER_PORT", "").strip():
         port = number(env, "MASTER_PORT", 1, 65535)
     return host or env.get("MASTER_ADDR", "").strip() or None, port
@@ -54,7 +55,9 @@ def locate(identity: Identity, options: Options, master: str | None, directories
     elif endpoint and backend in (None, "static"):
         port = network.split_endpoint(endpoint)[1]
     # Nodes may know one host by different names, so the endpoint's host is no part of the key.
-    key = digest(options.rdzv_id, "" if options.rank is not None and endpoint else identity.key, path, port)
+    # A torchrun line may expand `--rdzv-id $RANDOM` on each node, and a launcher's own key is enough.
+    name = None if options.nproc_per_node and identity.launcher in HPC_LAUNCHERS else options.rdzv_id
+    key = digest(name, "" if options.rank is not None and endpoint else identity.key, path, port)
     ports = (port,) if port else tuple(20000 + int(digest(key, index), 16) % 9000 for index in range(5))
     location = Location(key, identity.rank == 0, ports)
     files = tuple(os.path.join(directory, f".trampoline-{location.greeting}") for directory in directories)

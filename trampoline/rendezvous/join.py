@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from ..errors import LaunchError
 from ..ipc.channel import Channel
-from ..ipc.messages import Endpoint, JoinRequest, RankAssignment, TorchRendezvous
+from ..ipc.messages import Endpoint, JoinRequest, TaskAssignment, TorchRendezvous
 from ..launchers.identity import Identity
 from ..options import Options
 from ..plan.command import BOOT, Command
@@ -21,7 +21,7 @@ from .server import Member, Server
 @dataclass(frozen=True)
 class Joined:
     channel: Channel  # to the coordinator
-    assignment: RankAssignment
+    assignment: TaskAssignment
     members: Sequence[Member] = ()  # in the coordinator's task, all tasks
 
 
@@ -41,11 +41,13 @@ class Rendezvous:
         master, master_port = master_of(options, os.environ)
         location = self._location = locate(self.identity, options, master, _shared_directories())
         if self._request.rank == 0:
-            self.store, free_port = network.reserve_ports(location.private and not options.interface, master_port)
+            self.store, free_port = network.reserve_ports(
+                location.private and not self._request.chosen_address, master_port
+            )
             self._request = replace(self._request, ports=(network.port_of(self.store), free_port))
         if location.is_coordinator:
             self._listener = network.listen_on_any(location.ports, location.private)
-            hosts = network.own_hosts(options.interface if self._request.chosen_address else None)
+            hosts = network.own_hosts(self._request.chosen_address)
             self.endpoint = Endpoint(hosts, network.port_of(self._listener), location.key)
             refusals = [] if location.hosts else address_file.write(location.files, self.endpoint)
             if refusals and len(refusals) == len(location.files):
@@ -97,7 +99,7 @@ class Rendezvous:
         usual = replace(options, rdzv_backend=None, rdzv_id=digest(identity.key, options.rdzv_id))
         first = Rendezvous(identity, usual, self._request, self._failed)
         first.open()
-        place = first.join().assignment
+        place = first.join().assignment.job
         host = f"[{place.master_addr}]" if ":" in place.master_addr else place.master_addr
         return f"{host}:{place.master_port}"
 

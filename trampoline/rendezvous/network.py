@@ -43,15 +43,11 @@ def interface_address(name: str) -> str:
     raise LaunchError(cause, f"give --interface one of {', '.join(dict.fromkeys(table.values()))}", 2)
 
 
-def own_hosts(interface: str | None) -> list[str]:
+def own_hosts(chosen_address: str) -> list[str]:
     """The ways in which another node may reach this one, best first."""
-    if interface:
-        return [interface_address(interface)]
-    return [
-        socket.gethostname(),
-        *(address for address in interfaces() if not is_loopback(address)),
-        LOOPBACK,
-    ]
+    if chosen_address:
+        return [chosen_address]
+    return [socket.gethostname(), *(address for address in interfaces() if not is_loopback(address)), LOOPBACK]
 
 
 def is_loopback(host: str) -> bool:

@@ -2,8 +2,10 @@
 
 import os
 import re
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Literal
 
 from ..errors import LaunchError
 from ..files import read_text
@@ -11,8 +13,8 @@ from ..ipc.messages import JoinRequest
 from ..launchers.detect import identify
 from ..launchers.identity import Identity
 from ..launchers.process import observe
-from ..launchers.table import HPC_LAUNCHERS
-from ..options import Options
+from ..launchers.table import HPC_LAUNCHERS, ONE_RANK_A_POD
+from ..options import MAX_NPROC, Options
 from ..plan import cpus, gpus
 from ..plan.command import Command
 from ..plan.variables import unpublish
@@ -21,30 +23,45 @@ from . import network
 from .endpoint import OWN_BACKENDS, master_of
 
 
-def current_identity(options: Options) -> Identity:
-    """Detect the launcher, and clear the environment of what is neither the user's nor this launcher's."""
+def current_identity(options: Options) -> tuple[Identity, Options]:
+    """Detect the launcher, and clear the environment of what is neither the user's nor this launcher's.
+
+    The options come back with torchrun's flags for nodes and addresses put into the wrapper's own terms.
+    """
     if not re.search(r"(^|\0)LC_CTYPE=", read_text("/proc/self/environ") or "LC_CTYPE="):
         os.environ.pop("LC_CTYPE", None)  # the wrapper's Python has set it for itself
     unpublish(os.environ)
-    identity = identify(observe(os.environ), options)
+    context = observe(os.environ)
+    if options.nproc_per_node:
+        from .torchrun_flags import translate
+
+        options = translate(options, context, os.environ)
+    identity = identify(context, options)
+    if options.nproc_per_node and identity.warning == ONE_RANK_A_POD:
+        identity = replace(identity, warning="")
     if identity.launcher != "torchrun" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         for name in ("MASTER_ADDR", "MASTER_PORT"):  # an outer torchrun's store
             os.environ.pop(name, None)
     if identity.rank is None and options.rdzv_backend in OWN_BACKENDS:
         cause = f"--world-size is {identity.size}, but nothing gives this process a rank."
         raise LaunchError(cause, "pass --rank, or let --rdzv-backend c10d assign the ranks", 2)
-    return identity
+    return identity, options
 
 
 def join_request(identity: Identity, options: Options, command: Command) -> JoinRequest:
     env, allowed = os.environ, os.sched_getaffinity(0)
     nearby = cpus.pools(gpus.nearby_cpus(env), allowed) if options.bind == "gpu" else []
-    warnings = [identity.warning, _check_master(identity, options, env)]
+    warnings = [*options.warnings, identity.warning, _check_master(identity, options, env)]
+    master_name = "" if identity.rank else options.master_addr or ""
+    if master_name and not _leads_here(master_name, alone=identity.local_size == identity.size or identity.size == 1):
+        warnings.append(f"{master_name[:200]!r} does not lead to rank 0 on {identity.node}, so it is not MASTER_ADDR.")
+        master_name = ""
+    nproc, nproc_of = _nproc(options, command, allowed)
     if options.bind == "gpu" and not nearby:
         warnings.append("--bind gpu found no GPU with allowed CPUs near it, so it binds as --bind cores does.")
     if os.path.exists("/dev/kfd"):
         warnings.append(gpus.stacking(env))
-    request = JoinRequest(
+    return JoinRequest(
         identity.rank or 0,
         identity.size,
         identity.node,
@@ -53,12 +70,41 @@ def join_request(identity: Identity, options: Options, command: Command) -> Join
         gpu_mask=gpus.signature(env),
         cpus=fold(allowed),
         gpu_cpus=nearby,
-        watch_any_command=bool(options.watch),
+        watch_any_command=bool(options.watch or options.needs_supervisor),
         warnings=[warning for warning in warnings if warning],
+        nproc=nproc,
+        nproc_of=nproc_of,
+        gpus=gpus.count(env) or 0 if options.nproc_per_node else 0,
+        role=options.role,
+        nnodes=options.nnodes,
+        node_rank=options.node_rank,
+        master_name=master_name,
+        chosen_address=_chosen_address(options),
     )
-    return (
-        replace(request, chosen_address=network.interface_address(options.interface)) if options.interface else request
-    )
+
+
+def _chosen_address(options: Options) -> str:
+    if options.interface or not options.local_addr:
+        return network.interface_address(options.interface) if options.interface else ""
+    if not network.is_local(options.local_addr):
+        raise LaunchError(f"--local-addr {options.local_addr[:200]!r} is not this node's.", "leave it out", 2)
+    return network.resolve(options.local_addr)[0]
+
+
+def _nproc(options: Options, command: Command, cpus_allowed: set[int]) -> tuple[int, Literal["task", "gpus", "cpus"]]:
+    asked = options.nproc_per_node or "1"
+    if asked.isdecimal():
+        return int(asked), "task"
+    found = 0 if asked == "cpu" else gpus.count(os.environ)
+    if found is None:
+        found = gpus.count_with_torch(command.interpreter or [sys.executable])
+    if not found and asked in ("gpu", "xpu"):
+        raise LaunchError(f"--nproc-per-node {asked} finds no GPU.", "ask the scheduler for GPUs, or give a number", 2)
+    return (found, "gpus") if found else (min(len(cpus_allowed), cpus.quota() or MAX_NPROC), "cpus")
+
+
+def _leads_here(host: str, alone: bool) -> bool:
+    return network.is_local(host) and (alone or not network.is_loopback(host))
 
 
 def check_command(command: Command, options: Options) -> None:
@@ -79,7 +125,7 @@ def _check_master(identity: Identity, options: Options, env: Mapping[str, str]) 
     if not host or identity.rank or identity.size == 1 or identity.launcher == "torchrun":
         return ""
     alone = (identity.local_size or 0) == identity.size or identity.launcher not in HPC_LAUNCHERS
-    if network.is_local(host) and (alone or not network.is_loopback(host)):
+    if _leads_here(host, alone):
         return ""
     name = "MASTER_ADDR" if env.get("MASTER_ADDR", "").strip() == host else "--rdzv-endpoint"
     cause = f"{name} is {host[:200]!r}, which does not lead other ranks to rank 0 on {identity.node}."

@@ -9,13 +9,13 @@ from functools import partial
 from ..errors import LaunchError, log
 from ..ipc.channel import Channel
 from ..ipc.loop import Loop
-from ..ipc.messages import Abort, Accepted, Endpoint, ForeignJoin, JoinRequest, Message, RankAssignment
+from ..ipc.messages import Abort, Accepted, Endpoint, ForeignJoin, JoinRequest, Message, TaskAssignment
 from ..ranges import fold_hosts, name_ranks
 from . import address_file, network
 from .acceptor import Acceptor, raise_file_limit
 from .client import Aborted, release_mismatch
 from .endpoint import Location
-from .layout import assign_ranks
+from .layout import assign_ranks, layout_warnings
 
 _LATECOMERS = 10.0  # seconds for which a failed rendezvous still tells arriving tasks to abort
 
@@ -24,7 +24,7 @@ _LATECOMERS = 10.0  # seconds for which a failed rendezvous still tells arriving
 class Member:
     channel: Channel
     node: str
-    assignment: RankAssignment
+    assignment: TaskAssignment
 
 
 class Server:
@@ -55,14 +55,20 @@ class Server:
                 self._fail(LaunchError(self._own.error, status=self._own.status))
             self._add(own, replace(self._own, address=network.LOOPBACK))
             self._loop.run()
+            if not self._error:
+                channels, requests = zip(*(self._joined[rank] for rank in range(self._own.size)), strict=True)
+                try:
+                    assignments = assign_ranks(requests, self._own.rank, self._address)
+                except LaunchError as error:
+                    self._fail(error)
         finally:
             acceptor.close()
             self._loop.close()
             address_file.remove(location.files)
         if self._error:
             raise Aborted(self._error.status)
-        channels, requests = zip(*(self._joined[rank] for rank in range(self._own.size)), strict=True)
-        assignments = assign_ranks(requests, self._own.rank, self._address)
+        for warning in layout_warnings(requests, assignments):
+            log(f"warning: {warning}")
         return list(map(Member, channels, (request.node for request in requests), assignments))
 
     def _admit(self, channel: Channel, message: Message) -> None:

@@ -11,17 +11,10 @@ from ..options import Options
 from ..rendezvous import network
 from ..rendezvous.server import Member
 from . import stacks, state, summary
-from .report import Failure, RankRecord, Report
+from .report import Failure, Report
 
 _STACKS_WAIT = 3.0
 _DRAIN = 0.25  # once a task has died of SIGKILL, srun drops what is written just before the last one ends
-
-
-def record_ranks(report: Report, members: Sequence[Member], end: m.End | None = None) -> None:
-    report.run = members[0].assignment.job.run
-    for rank, member in enumerate(members):
-        place = member.assignment
-        report.ranks.append(RankRecord(rank, member.node, place.local_rank, place.node_rank, place.address, end=end))
 
 
 class Coordinator:
@@ -31,7 +24,7 @@ class Coordinator:
         self, loop: Loop, options: Options, report: Report, members: Sequence[Member], cancel: Callable[[], None]
     ) -> None:
         self._loop, self._options, self._report, self._members, self._cancel = loop, options, report, members, cancel
-        self._home = members[0].assignment.job.coordinator_rank
+        self._home = members[0].assignment.job.coordinator
         left = options.init_timeout - (time.time() - report.started)
         self._job = state.start(options, len(members), loop.now + left)
         self._timers: set[float] = set()
@@ -40,10 +33,11 @@ class Coordinator:
         self._stack_readers: list[Callable[[], object]] = []
         self._silent = False
         self._lost_a_node = False
+        self._barrier: dict[int, m.PmiBarrier] = {}
 
     def start(self, watched: bool) -> None:
         self._silent = not watched and len(self._members) == 1  # Python itself says why a lone rank fails
-        record_ranks(self._report, self._members)
+        self._report.place_ranks(self._members)
         for task, member in enumerate(self._members):
             # The others time out first, and so find out who is cut off while that still holds.
             member.channel.keep_alive(self._options.node_timeout * 1.1)
@@ -58,8 +52,8 @@ class Coordinator:
                 record = ranks[rank]
                 record.phase, record.hint, record.seconds, record.versions = name, hint, seconds, versions
                 return
-            case m.RankEnded(rank, end, seconds):
-                ranks[rank].seconds = seconds or ranks[rank].seconds
+            case m.RankEnded(rank, end, seconds, stderr):
+                ranks[rank].seconds, ranks[rank].stderr = seconds or ranks[rank].seconds, stderr
                 if not (self._report.failure and self._report.failure.rank == rank):
                     ranks[rank].end = end
             case m.Notice(text) if text not in self._logged:
@@ -71,13 +65,23 @@ class Coordinator:
                 self._collect_stacks(lambda: log(f"stacks on request: {self._merged_stacks()}"))
             case m.Stack(rank, text):
                 self._stacks[rank] = text
+            case m.PmiBarrier():
+                self._enter_barrier(task, message)
             case m.TaskExited() if task == self._home:
                 self._broadcast(m.CoordinatorDone())
         self._step(task, message)
 
+    def _enter_barrier(self, task: int, message: m.PmiBarrier) -> None:
+        self._barrier[task] = message
+        if len(self._barrier) == len(self._members):
+            self._broadcast(
+                m.PmiBarrier({key: value for one in self._barrier.values() for key, value in one.keys.items()})
+            )
+            self._barrier = {}
+
     def _lost(self, task: int, error: OSError) -> None:
         if not self._job.alive >> task & 1:
-            return
+            return self._step(task, m.TaskExited(stays=False))
         end = m.End("vanished", 137) if isinstance(error, ConnectionError) else m.End("lost", 1)
         if end.kind == "lost" and not self._lost_a_node:
             self._lost_a_node = True
@@ -87,20 +91,23 @@ class Coordinator:
         self._write_off(task, end)
 
     def _write_off(self, task: int, end: m.End) -> None:
-        if not self._report.ranks[task].end:
-            self._received(task, m.RankEnded(task, end))
+        self._end_ranks(task, end)
         self._step(task, m.TaskExited(stays=False))
+
+    def _end_ranks(self, task: int, end: m.End) -> None:
+        for place in self._members[task].assignment.ranks:
+            if not self._report.ranks[place.rank].end:
+                self._received(task, m.RankEnded(place.rank, end))
 
     def _is_cut_off(self, silent_node: str) -> bool:
         home = self._members[self._home]
         others = list({one.assignment.address for one in self._members if one.node not in (home.node, silent_node)})
-        return network.is_cut_off(home.assignment.address, others[:3], home.assignment.store_port)
+        return network.is_cut_off(home.assignment.address, others[:3], home.assignment.job.store_port)
 
     def _step_down(self, end: m.End) -> None:
         """This node is the lost one. The deputy prints that, so here it only goes into the report."""
         self._silent = True
-        if self._job.alive >> self._home & 1:
-            self._received(self._home, m.RankEnded(self._home, end))
+        self._end_ranks(self._home, end)
         for task, member in enumerate(self._members):
             if member.node != self._members[self._home].node:
                 self._loop.drop(member.channel)
@@ -109,7 +116,7 @@ class Coordinator:
     def _step(self, task: int, event: state.Event) -> None:
         before = self._job
         self._job, actions = state.step(before, task, event, self._loop.now)
-        if before.starting and not self._job.starting:
+        if before.starting and not self._job.starting and not self._job.attempt:
             log("\n".join(summary.version_warnings(self._report.ranks)))
         if self._job.answered and not before.answered:  # the scheduler may kill this process before the job ends
             self._report.save(self._outcome())
@@ -132,6 +139,11 @@ class Coordinator:
                 self._loop.send(self._members[task].channel, message)
             case state.Announce(cause, delay):
                 self._announce(cause, delay)
+            case state.NewAttempt():
+                self._report.next_attempt()
+                self._report.place_ranks(self._members)
+                self._barrier = {}
+                self._report.save("running")
             case state.CollectStacks():
                 self._collect_stacks(partial(self._step, self._home, state.StacksCollected()))
             case state.Finish():
@@ -139,8 +151,9 @@ class Coordinator:
                 self._loop.after(_DRAIN * bool(self._job.cause), partial(self._broadcast, m.Release(self._job.status)))
 
     def _broadcast(self, message: m.Message) -> None:
+        line = m.encode(message)
         for member in self._members:
-            self._loop.send(member.channel, message)
+            self._loop.send(member.channel, line)
 
     def _announce(self, cause: state.RootCause, delay: float) -> None:
         report, suspect = self._report, cause.suspect
@@ -152,12 +165,14 @@ class Coordinator:
             text = f"no rank has completed a collective for {seconds:g} s (--stall-timeout): {self._merged_stacks()}"
         else:
             text = summary.late_start(report.ranks, self._options.init_timeout)
+        if self._job.restarting:
+            text += f"\nrestarting all ranks (restart {self._job.attempt + 1} of {self._options.max_restarts})."
         record = report.ranks[suspect.rank] if suspect else None
         rank, host = (record.rank, record.host) if record else (None, None)
         report.failure = Failure(cause.kind, rank, host, cause.status, text)
         if not (self._silent and record and cause.kind != "problem" and not record.hint):
             report.announce(report.failure)
-        report.save("failed")
+        report.save("failed")  # true unless another attempt gets to start
 
     def _outcome(self) -> str:
         if self._job.cause or self._job.answered:

@@ -10,7 +10,6 @@ from ..ipc import messages as m
 from ..launchers.identity import Identity
 from ..rendezvous.join import Joined
 from . import spawn
-from .coordinator import record_ranks
 from .report import Report
 from .task import LateJoin, Supervisor
 
@@ -54,7 +53,7 @@ def execute(identity: Identity, spec: spawn.RankSpec, report: Report, join: Join
 def leave_unwatched(joined: Joined | None, report: Report) -> None:
     """In the coordinator's task, tell the others and the report that nobody follows the job from here on."""
     if joined and joined.members:
-        record_ranks(report, joined.members, m.End("unwatched"))
+        report.place_ranks(joined.members, m.End("unwatched"))
         report.save("unwatched", final=True)
         for member in joined.members:
             member.channel.send(m.Release())

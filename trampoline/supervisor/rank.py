@@ -14,14 +14,18 @@ from . import stacks
 
 _DUMP_WAIT = 0.5
 _MOST_DUMP = 1 << 16
+_FATAL = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGKILL)
 
 
 class Rank:
     """`send` gets the messages that are for the supervisor or the coordinator."""
 
-    def __init__(self, loop: Loop, number: int, pid: int, send: Callable[[m.Message], None]) -> None:
+    def __init__(self, loop: Loop, number: int, send: Callable[[m.Message], None]) -> None:
         self._loop, self._send = loop, send
-        self.number, self.pid = number, pid
+        self.number = number
+        self.pid: int | None = None  # None while the template loads
+        self._held: list[int] = []  # signals that came in that time
+        self._served: list[int] = []
         self.phase = m.PhaseChanged(number, "python")
         self.end: m.End | None = None  # known before the exit, where boot or a crash dump tells
         self.exit_code: int | None = None  # as in subprocess: negative for a signal
@@ -36,7 +40,30 @@ class Rank:
     def is_alive(self) -> bool:
         return self.exit_code is None
 
-    def listen(self, channel: Channel, dumps: int, closed: Callable[[], object]) -> None:
+    def born(self, pid: int, boots: bool) -> None:
+        self.pid = pid
+        for number in self._held:
+            self.signal(number)
+        if not boots:
+            self._received(m.PhaseChanged(self.number, "program"))
+
+    def never_born(self, end: m.End) -> None:
+        self.exit_code = 128 - end.status if end.kind == "signal" else end.status
+        self.report(end)
+        self.disconnect()
+
+    def hold(self, number: int) -> None:
+        """Take a signal that has come before this rank has a process, and that `forward` must then pass over."""
+        self._served.append(number)
+        self.signal(number)
+
+    def forward(self, number: int, is_needed: bool) -> None:
+        if number in self._served:
+            self._served.remove(number)
+        elif is_needed:
+            self.signal(number)
+
+    def listen(self, channel: Channel, dumps: int, closed: Callable[[], object] = lambda: None) -> None:
         def lost(_: OSError) -> None:
             self.idle_for = None
             closed()
@@ -50,9 +77,13 @@ class Rank:
         self._loop.send(self._channel, message)
 
     def signal(self, number: int) -> None:
-        if self.is_alive:
+        if self.is_alive and self.pid:
             with suppress(ProcessLookupError):
                 os.kill(self.pid, number)
+        elif self.is_alive and number in _FATAL and signal.getsignal(number) != signal.SIG_IGN:
+            self.never_born(m.End("signal", 128 + number))
+        else:
+            self._held.append(number)
 
     def exited(self, exit_code: int) -> None:
         self._read_channel()
@@ -69,8 +100,7 @@ class Rank:
 
     def disconnect(self) -> None:
         self._loop.drop(self._channel)
-        if not self._dumps.closed:
-            self._loop.drop(self._dumps)
+        self._loop.drop(self._dumps)
 
     def report(self, end: m.End) -> None:
         self._received(m.RankEnded(self.number, end))
@@ -80,7 +110,7 @@ class Rank:
         self.signal(signal.SIGKILL)
 
     def tick(self, seconds: float) -> None:
-        if self.idle_for is not None and linux.stat(self.pid)[:1] not in (["T"], ["t"]):
+        if self.idle_for is not None and self.pid and linux.stat(self.pid)[:1] not in (["T"], ["t"]):
             self.idle_for += seconds
 
     def dump_stack(self) -> None:

@@ -3,13 +3,14 @@
 import json
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 
 from ..errors import LaunchError, log
 from ..files import read_text, write_atomically
 from ..ipc.messages import End
+from ..rendezvous.server import Member
 
 REPORT_VERSION = 1
 
@@ -26,6 +27,7 @@ class RankRecord:
     seconds: Mapping[str, float] = field(default_factory=dict)
     versions: Mapping[str, str] = field(default_factory=dict)
     end: End | None = None
+    stderr: str = ""
 
 
 @dataclass(frozen=True)
@@ -44,10 +46,25 @@ class Report:
     started: float
     path: str | None
     json_failures: bool = False  # `check --json` owes its reader an object, also when start-up fails
+    error_file: str | None = None  # where whoever started torchrun expects its root cause
     run: str | None = None
     ranks: list[RankRecord] = field(default_factory=list)
     signals: list[str] = field(default_factory=list)
     failure: Failure | None = None
+    earlier_failures: list[Failure | None] = field(default_factory=list)  # one for each restart
+
+    def place_ranks(self, members: Sequence[Member], end: End | None = None) -> None:
+        job = members[0].assignment.job
+        self.run, self.size = job.run, job.world_size
+        self.ranks = [
+            RankRecord(rank.rank, one.node, rank.local_rank, one.assignment.node_rank, one.assignment.address, end=end)
+            for one in members
+            for rank in one.assignment.ranks
+        ]
+
+    def next_attempt(self) -> None:
+        self.earlier_failures.append(self.failure)
+        self.failure = None
 
     def announce(self, failure: Failure) -> None:
         self.failure = failure
@@ -64,13 +81,16 @@ class Report:
     def amend(self, failure: Failure) -> None:
         """Add a failure to the file of a coordinator that is gone."""
         if self.path and not _is_stream(self.path):
-            with suppress(ValueError, OSError):
+            with suppress(ValueError, LookupError, OSError):
                 fields = json.loads(read_text(self.path))
                 fields.update(outcome="failed", failure=asdict(failure), seconds=time.time() - self.started)
+                fields["attempts"][-1]["failure"] = asdict(failure)
                 write_atomically(self.path, json.dumps(fields, indent=1) + "\n")
 
     def save(self, outcome: str, final: bool = False) -> None:
         """A stream, such as a FIFO, gets the final record alone."""
+        if final and self.failure and self.error_file:
+            _write_error_file(self.error_file, self.failure)
         if not self.path:
             return
         try:
@@ -96,6 +116,7 @@ class Report:
             "outcome": outcome,
             "signals": self.signals,
             "failure": self.failure and asdict(self.failure),
+            "attempts": [{"failure": one and asdict(one)} for one in (*self.earlier_failures, self.failure)],
             "ranks": [
                 {
                     "rank": record.rank,
@@ -112,6 +133,14 @@ class Report:
             ],
         }
         return json.dumps(fields, indent=1) + "\n"
+
+
+def _write_error_file(path: str, failure: Failure) -> None:
+    """In the format of torch's `@record`."""
+    extra = {"py_callstack": failure.summary, "timestamp": str(int(time.time()))}
+    message = {"message": failure.summary.partition("\n")[0], "extraInfo": extra, "errorCode": failure.status}
+    with suppress(OSError):
+        write_atomically(path, json.dumps({"message": message}))
 
 
 def _is_stream(path: str) -> bool:

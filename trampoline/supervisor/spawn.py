@@ -12,7 +12,7 @@ from ..errors import LaunchError, log
 from ..ipc import messages as m
 from ..ipc.channel import Channel
 from ..plan import command as commands
-from ..plan.apply import apply, drop_run_id_for_lightning
+from ..plan.apply import drop_run_id_for_lightning, enter
 from ..rendezvous.acceptor import FILE_LIMITS
 
 
@@ -55,18 +55,15 @@ def fork(spec: RankSpec, mask: set[int]) -> int:
 
 def execute(spec: RankSpec) -> NoReturn:
     """Put the plan into effect in this process, and exec."""
-    config = spec.config
+    config = enter(spec.config)
     resource.setrlimit(resource.RLIMIT_NOFILE, FILE_LIMITS)
-    if config.options.log_dir:
-        config = replace(config, fds=replace(config.fds, stdout=os.dup(1), stderr=os.dup(2)))
-    warning = apply(config.plan, config.rank) if config.plan else None
     if not spec.boots:
-        if warning and os.environ["LOCAL_RANK"] == "0":
-            log(f"warning: {warning}")
-        drop_run_id_for_lightning(config.launcher)
+        if config.warning and os.environ["LOCAL_RANK"] == "0":
+            log(f"warning: {config.warning}")
+        drop_run_id_for_lightning(config)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, commands.HELD_SIGNALS)
         commands.execute(list(spec.command.argv), spec.command.path)
     for fd in filter(None, vars(config.fds).values()):
         os.set_inheritable(fd, True)
-    os.environ["_TRAMPOLINE_BOOT"] = m.encode(replace(config, warning=warning)).decode()
+    os.environ["_TRAMPOLINE_BOOT"] = m.encode(config).decode()
     commands.execute(spec.command.through_boot())

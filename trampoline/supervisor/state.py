@@ -2,7 +2,7 @@
 
     STARTING -> RUNNING -> DONE
                    |-> DRAINING (a rank left in answer to a signal) -> DONE, or FAILING when the window closes
-                   |-> FAILING (grace, SIGTERM, SIGKILL) -> DONE
+                   |-> FAILING (grace, SIGTERM, SIGKILL) -> DONE, or STARTING again under --max-restarts
 
 A set of tasks is an integer with one bit for each, so that an event is cheap in a job of any size.
 """
@@ -51,6 +51,7 @@ class RootCause:
 @dataclass(frozen=True)
 class Job:
     options: Options
+    everyone: int
     alive: int
     starting: int
     start_by: float
@@ -67,6 +68,10 @@ class Job:
     skipped_finalize: bool = False
     collecting_stacks: bool = False
     cause: RootCause | None = None
+    attempt: int = 0
+    can_restart: bool = True  # no supervisor has left
+    restarting: bool = False
+    uncleared: int = 0
 
     @property
     def status(self) -> int:
@@ -101,6 +106,11 @@ class Announce:
 
 
 @dataclass(frozen=True)
+class NewAttempt:
+    pass
+
+
+@dataclass(frozen=True)
 class CollectStacks:
     pass
 
@@ -111,13 +121,13 @@ class Finish:
 
 
 Event = m.Message | Tick | StacksCollected
-Action = Send | Announce | CollectStacks | Finish
+Action = Send | Announce | NewAttempt | CollectStacks | Finish
 Transition = tuple[Job, list[Action]]
 
 
 def start(options: Options, tasks: int, start_by: float) -> Job:
     everyone = (1 << tasks) - 1
-    return Job(options, alive=everyone, starting=everyone, start_by=start_by)
+    return Job(options, everyone, alive=everyone, starting=everyone, start_by=start_by)
 
 
 def step(job: Job, task: int, event: Event, now: float) -> Transition:
@@ -146,6 +156,8 @@ def _apply(job: Job, task: int, event: Event, now: float) -> Transition:
     match event:
         case m.TaskStarted():
             job = replace(job, starting=job.starting & ~bit)
+        case m.Signalled() if job.restarting:
+            job = replace(job, restarting=False)
         case m.Signalled() if not job.leaver:
             job = replace(job, signalled=job.signalled | bit, window_end=now + job.options.signal_window)
         case m.RankEnded(rank, end) if end.status and not job.cause:
@@ -162,7 +174,10 @@ def _apply(job: Job, task: int, event: Event, now: float) -> Transition:
             job = replace(job, skipped_finalize=True)
         case m.TaskExited(stays):
             job = replace(job, alive=job.alive & ~bit, starting=job.starting & ~bit)
-            return job, [] if stays else [Send(m.Release(), task)]
+            if not stays:
+                return replace(job, can_restart=False, restarting=False), [Send(m.Release(), task)]
+        case m.Cleared():
+            job = replace(job, uncleared=job.uncleared & ~bit)
         case StacksCollected():
             job = replace(job, collecting_stacks=False)
             if _is_stalled(job):
@@ -238,8 +253,11 @@ def _check_finalize(job: Job, now: float) -> Transition:
 
 
 def _check_done(job: Job, now: float) -> Transition:
-    if job.alive or job.suspects:
+    if job.alive or job.suspects or (job.restarting and job.uncleared):
         return job, []
+    if job.restarting:
+        fresh = start(job.options, job.everyone.bit_length(), now + job.options.init_timeout)
+        return replace(fresh, attempt=job.attempt + 1), [NewAttempt(), Send(m.Restart(job.attempt + 1))]
     return replace(job, phase=Phase.DONE), [Finish()]
 
 
@@ -253,5 +271,9 @@ def _fail(job: Job, cause: RootCause, now: float) -> Transition:
         delay = max(0, delay - (now - cause.suspect.time))
     if job.leaver:  # the others may still be saving
         delay = max(delay, job.window_end - now)
+    # The wrapper's own errors would only come again.
+    worth_it = cause.kind not in ("problem", "start-up", "lost", "vanished") and not job.signalled
+    restarting = worth_it and job.can_restart and job.attempt < job.options.max_restarts
     job = replace(job, phase=Phase.FAILING, cause=cause, suspects=(), suspected=0)
-    return job, [Announce(cause, delay), Send(m.Stop(cause.status, delay))]
+    job = replace(job, restarting=restarting, uncleared=job.everyone)
+    return job, [Announce(cause, delay), Send(m.Stop(cause.status, delay, restarting))]

@@ -44,6 +44,8 @@ def describe(rank: int, host: str, end: End, hint: str, options: Options) -> str
 def rank_failed(job: Job, suspect: Suspect, ranks: Sequence[RankRecord], delay: float) -> str:
     record, end, options = ranks[suspect.rank], suspect.end, job.options
     lines = [describe(record.rank, record.host, end, record.hint, options)]
+    if hidden := [line for line in record.stderr.splitlines() if line.strip() not in end.detail]:
+        lines += [f"the last lines of rank {record.rank}'s standard error:", *(f"  {line}" for line in hidden)]
     left = [other.rank for other in ranks if other.end == End("exit")]
     if end.secondary and left:
         lines.append(f"{name_ranks(left)} had already ended with status 0, which may have broken the connection.")

@@ -62,8 +62,13 @@ class Uplink:
                 os.waitpid(os.posix_spawnp("scancel", ["scancel", "--quiet", self._identity.step], os.environ), 0)
 
     def _from_coordinator(self, message: m.Message) -> None:
-        self._settled |= isinstance(message, m.Stop | m.Release)
-        self._coordinator_done |= isinstance(message, m.CoordinatorDone)
+        match message:
+            case m.Stop() | m.Release():
+                self._settled = True
+            case m.CoordinatorDone():
+                self._coordinator_done = True
+            case m.Restart():
+                self._settled = self._coordinator_done = False
         self._received(message)
 
     def _lost(self, error: OSError) -> None:
@@ -85,7 +90,7 @@ class Uplink:
         place, options = self._joined.assignment, self._options
         end = m.End("vanished", 137) if isinstance(error, ConnectionError) else m.End("lost", 1)
         lost, job = end.kind == "lost", place.job
-        if self.is_deputy and not (lost and network.is_cut_off(place.address, job.third_parties, place.store_port)):
+        if self.is_deputy and not (lost and network.is_cut_off(place.address, job.third_parties, job.store_port)):
             text = summary.describe(job.coordinator_rank, job.coordinator_node, end, "", options)
             failure = Failure(end.kind, job.coordinator_rank, job.coordinator_node, end.status, text)
             self._report.announce(failure)

@@ -63,10 +63,9 @@ class DistPatches:
     def _handle(self, name: str, handler: Callable[[dict[str, Any]], Any]) -> None:
         real = self._real[name] = getattr(self._dist, name)
         stand_in = _by_keyword(real, handler)
-        for module in ("", ".distributed_c10d", ".device_mesh"):
-            namespace = getattr(sys.modules.get(f"torch.distributed{module}"), "__dict__", {})
-            if namespace.get(name) is real:
-                namespace[name] = stand_in
+        for title, module in list(sys.modules.items()):
+            if title.startswith("torch.distributed") and getattr(module, "__dict__", {}).get(name) is real:
+                vars(module)[name] = stand_in
 
     def _is_still_ours(self) -> bool:
         return self._ours is not None and self._ours is self._dist.group.WORLD

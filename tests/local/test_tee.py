@@ -1,0 +1,73 @@
+"""--tee, --redirects, --local-ranks-filter and --show-ranks."""
+
+import pytest
+from harness import BARE
+
+RUN = f"{BARE} --nproc-per-node 3"
+
+
+def lines(rank, prefix=""):
+    return [f"{prefix}out {rank} line {index}" for index in range(5)]
+
+
+@pytest.fixture(autouse=True)
+def chatter(job):
+    job.use("chatter")
+
+
+def test_prefixed_lines_are_whole_and_also_go_to_files(job):
+    result = job.run(f"{RUN} --tee 3 --log-dir logs p.py").ok()
+    assert sorted(result.out.splitlines()) == [line for rank in range(3) for line in lines(rank, f"[default{rank}]:")]
+    assert sorted(result.err.splitlines()) == [f"[default{rank}]:err {rank}" for rank in range(3)]
+    assert job.read("logs/latest/rank-2.out").splitlines() == lines(2)
+
+
+def test_torchruns_prefix_template_and_streams_by_rank(job):
+    template = {"TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "${rank}> ", "TMPDIR": str(job.directory)}
+    result = job.run(f"{RUN} --tee 1:1 --redirects 0:3,2:1 p.py", **template).ok()
+    assert result.out.splitlines() == lines(1, "1> ") and "err 2" in result.err and "err 0" not in result.err
+    assert next(job.directory.glob("trampoline-*/rank-0.out")).read_text().splitlines() == lines(0)
+    assert "--redirects writes to" in result.said
+
+
+@pytest.mark.parametrize(
+    "start", [f"{RUN} --local-ranks-filter 1", f"mpiexec -n 3 {BARE} --show-ranks 1,8-9 --log-dir logs"]
+)
+def test_only_the_chosen_ranks_are_shown(job, start):
+    result = job.run(f"{start} python p.py").ok()
+    assert (result.out.splitlines(), result.err) == (lines(1), "err 1\n")
+
+
+@pytest.mark.parametrize("flags", ["--show-ranks 0", "--log-dir logs"])
+def test_the_summary_has_a_hidden_ranks_last_lines(job, flags):
+    job.program(
+        "os.write(2, b'early\\n' * 999 + f'disk {RANK} \\xff is bad\\n'.encode('latin-1')); sys.exit(3 * (RANK == 2))"
+    )
+    result = job.run(f"{RUN} {flags} p.py 2>&1 | iconv -c -t UTF-8 >&2")
+    assert "disk 2" in result.said and "disk 1" not in result.said and result.said.count("early") < 20
+
+
+def test_a_progress_bar_moves_before_its_line_ends(job):
+    job.program("RANK or os.write(2, b'\\r 50%'); wait_for('seen')")
+    job.run(f"{RUN} --tee 3 p.py 2>err & until grep -q 50% err; do sleep 0.02; done; touch seen; wait $!").quiet()
+    assert (job.directory / "err").read_bytes() == b"\r[default0]: 50%\n"
+
+
+@pytest.mark.parametrize(
+    "rest", ["--tee 3 p.py | head -n 1", "--show-ranks 0-2 p.py | true", "--tee 3 p.py >/dev/full"]
+)
+def test_a_closed_reader_or_a_full_console_ends_no_job(job, rest):
+    job.program("for _ in range(5000):\n    print('x' * 99)\nmark(f'done{RANK}')")
+    job.run(f"set -o pipefail; {RUN} {rest} && ls done0 done1 done2").quiet()
+
+
+def test_a_log_that_cannot_grow_ends_no_job(job):
+    job.program("for _ in range(500):\n    print('x' * 99)")
+    result = job.run(f"ulimit -f 8; {RUN} --tee 1 --log-dir logs p.py").ok()
+    assert len(result.out.splitlines()) == 1500 and result.said.count("cannot write a log") == 1
+
+
+def test_latest_is_the_newest_run(job):
+    job.program("print(sys.argv[1])")
+    job.run(f"{RUN} --log-dir logs p.py first && mpiexec -n 2 {BARE} --log-dir logs python p.py second").quiet()
+    assert job.read("logs/latest/rank-1.out") == "second\n"

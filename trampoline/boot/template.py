@@ -1,0 +1,105 @@
+"""The process that imports torch once for a task, and forks its ranks."""
+
+import importlib
+import os
+import signal
+import socket
+import sys
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+from .. import linux
+from ..errors import LaunchError
+from ..ipc import messages as m
+from ..ipc.channel import Channel
+from ..plan.apply import enter
+from .imports import import_torch, without_collection
+from .patches.module_scan import without_module_scan
+from .patches.mpi4py_init import held_back
+
+_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/dxg", "/dev/accel", "/dev/infiniband")
+
+
+def serve(config: m.BootConfig) -> m.BootConfig:
+    """Returns in each forked rank, with that rank's configuration."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # the supervisor speaks for the job
+    supervisor, channel = os.getppid(), Channel(socket.socket(fileno=config.fds.supervisor))
+    try:
+        _load(config)
+        reason = _unsafe_reason()
+    except Exception as error:  # each rank meets it again, and reports it
+        reason = str(error).partition("\n")[0] if isinstance(error, LaunchError) else f"importing failed ({error!r})"
+    channel.send(m.Preloaded(reason))
+    request = _fork_on_request(channel)
+    while os.getppid() != supervisor and linux.stat(supervisor):
+        time.sleep(0.001)
+    linux.die_with_parent(supervisor)
+    channel.close()
+    names = [name for name, fd in vars(request.fds).items() if fd]
+    config = enter(replace(request, fds=m.Descriptors(**dict(zip(names, channel.fds, strict=True)))))
+    _reseed()
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    return config
+
+
+def _load(config: m.BootConfig) -> None:
+    with without_collection():
+        if config.options.mpi_init is not False:  # libmpi must come before torch's libraries
+            with suppress(ImportError, RuntimeError, OSError), held_back():
+                importlib.import_module("mpi4py.MPI")
+        import_torch("--preload")
+        with without_module_scan():
+            importlib.import_module("torch._dynamo")  # DDP and every optimizer import it, and it costs as much as torch
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        stream.flush()
+
+
+def _unsafe_reason() -> str:
+    if not (probe := os.fork()):  # OpenBLAS ends its threads before a fork
+        os._exit(0)
+    os.waitpid(probe, 0)
+    for _ in range(20):  # a thread that has been joined may still be listed for a moment
+        if len(os.listdir("/proc/self/task")) == 1:
+            break
+        time.sleep(0.01)
+    else:
+        return "the imports have started a thread"
+    for fd in os.listdir("/proc/self/fd"):
+        with suppress(OSError):
+            if (path := os.readlink(f"/proc/self/fd/{fd}")).startswith(_DEVICES):
+                return f"the imports have opened {path}"
+    mpi = sys.modules.get("mpi4py.MPI")
+    return "the imports have started MPI" if mpi and mpi.Is_initialized() else ""
+
+
+def _fork_on_request(channel: Channel) -> m.BootConfig:
+    with suppress(OSError):
+        while isinstance(request := channel.receive_one(), m.BootConfig):
+            if _fork(channel):
+                return request
+            while channel.fds:
+                os.close(channel.fds.pop())
+    os._exit(0)
+
+
+def _fork(channel: Channel) -> bool:
+    """Fork twice, so that the rank passes to the supervisor, which is a subreaper. True in the rank."""
+    if middle := os.fork():
+        if os.waitpid(middle, 0)[1]:
+            raise ChildProcessError
+        return False
+    try:
+        if pid := os.fork():
+            channel.send(m.Forked(pid))
+            os._exit(0)
+    except OSError:
+        os._exit(1)
+    return True
+
+
+def _reseed() -> None:
+    """Forked ranks would all draw the same numbers. Python's `random` reseeds itself."""
+    sys.modules["torch"].default_generator.seed()
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()

@@ -1,0 +1,69 @@
+"""Where the nodes of a torchrun line meet: by the launcher's layout if there is one, else as its flags say."""
+
+from collections.abc import MutableMapping
+from contextlib import suppress
+from dataclasses import replace
+
+from ..errors import LaunchError
+from ..launchers.detect import choose, identify
+from ..launchers.identity import Identity
+from ..launchers.process import Context
+from ..launchers.table import HPC_LAUNCHERS
+from ..options import Options
+from ..ranges import unfold_hosts
+from . import network
+
+_STATIC_PORT = 29500
+
+
+def translate(options: Options, context: Context, env: MutableMapping[str, str]) -> Options:
+    """`master_addr` comes back as a name for MASTER_ADDR, which rank 0 checks. It is no place to meet at."""
+    if options.world_size or options.rank is not None or options.rdzv_backend == "file":
+        return options
+    launcher = choose(context, options)
+    name, found = launcher.name if launcher else "none", Identity("none", context.host)
+    if name in HPC_LAUNCHERS:
+        found = identify(context, options)
+    elif name != "none" and (name != "env" or options.nnodes):  # torchrun pays no heed to RANK and WORLD_SIZE
+        with suppress(LaunchError):
+            found = identify(context, options)
+    nnodes = options.nnodes or found.size
+    if name in HPC_LAUNCHERS and (found.size > 1 or nnodes == 1):
+        return _without_endpoint(options, env)
+    if nnodes == 1:
+        return replace(_without_endpoint(options, env), launcher="none")
+    if name in HPC_LAUNCHERS:
+        return _by_flags(_one_of_several_launches(options, env), env)
+    agrees = found.size == nnodes and options.node_rank in (None, found.rank)
+    if agrees and not options.rdzv_endpoint and options.master_addr in (None, found.coordinator_host):
+        return replace(options, master_addr=None)
+    return _by_flags(replace(options, nnodes=nnodes), env)
+
+
+def _without_endpoint(options: Options, env: MutableMapping[str, str]) -> Options:
+    host, port = network.split_endpoint(options.rdzv_endpoint) if options.rdzv_endpoint else (None, None)
+    if options.rdzv_backend not in (None, "static"):
+        port = None  # that of torch's rendezvous, and not MASTER_PORT
+    exported = env.pop("MASTER_ADDR", "").strip()
+    host, port = options.master_addr or host or exported or None, port or options.master_port
+    return replace(options, rdzv_backend=None, rdzv_endpoint=None, master_addr=host, master_port=port)
+
+
+def _one_of_several_launches(options: Options, env: MutableMapping[str, str]) -> Options:
+    """The launcher started one task, as `srun --nodes=1` does in a loop over the job's nodes."""
+    cause = f"--nnodes is {options.nnodes}, but the launcher started one task"
+    allocated = len(unfold_hosts(env["SLURM_JOB_NODELIST"])) if env.get("SLURM_JOB_NODELIST") else None
+    if not (options.rdzv_endpoint or options.master_addr) or (allocated or 0) == 1:
+        raise LaunchError(f"{cause}.", "start one task on each node, or leave out --nnodes", 2)
+    return replace(options, warnings=(*options.warnings, f"{cause}. Other launches must bring the other nodes."))
+
+
+def _by_flags(options: Options, env: MutableMapping[str, str]) -> Options:
+    for name in ("MASTER_ADDR", "MASTER_PORT"):  # torchrun overwrites both
+        env.pop(name, None)
+    options = replace(options, launcher="none", world_size=options.nnodes)
+    if options.rdzv_backend not in (None, "static"):  # any node may become the first
+        return replace(options, node_rank=None, master_addr=None, master_port=None)
+    host = (options.master_addr or network.LOOPBACK).strip("[]")
+    endpoint = options.rdzv_endpoint or f"{f'[{host}]' if ':' in host else host}:{options.master_port or _STATIC_PORT}"
+    return replace(options, rank=options.node_rank or 0, rdzv_endpoint=endpoint, master_addr=None)
