@@ -28,10 +28,10 @@ time.sleep(60)
 
 
 def usage(pid: str) -> tuple[float, float, int]:
-    """Megabytes of proportional set size, milliseconds on a CPU, and the number of turns there."""
-    (pss,) = re.findall(r"(?m)^Pss:\s*(\d+)", Path("/proc", pid, "smaps_rollup").read_text())
+    """Private megabytes, milliseconds on a CPU, and the number of turns there."""
+    private = re.findall(r"Private_\w+:\s*(\d+)", Path("/proc", pid, "smaps_rollup").read_text())
     nanoseconds, _, turns = map(int, Path("/proc", pid, "schedstat").read_text().split())
-    return int(pss) * 1024 / 1e6, nanoseconds / 1e6, turns
+    return sum(map(int, private)) * 1024 / 1e6, nanoseconds / 1e6, turns
 
 
 def idle_cost(seconds: int, *options: str) -> None:

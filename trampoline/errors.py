@@ -12,6 +12,13 @@ class LaunchError(RuntimeError):
         self.status = status
 
 
+class Aborted(Exception):
+    """The coordinator has ended the launch, and has printed why."""
+
+    def __init__(self, status: int) -> None:
+        self.status = status
+
+
 def log(text: str, fd: int = 2) -> None:
     """Write in one call, so that the lines of two ranks do not mix."""
     lines = "".join(f"trampoline: {line}\n" for line in text.splitlines())

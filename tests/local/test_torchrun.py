@@ -19,7 +19,7 @@ def free_port():
 @pytest.mark.parametrize(
     "line, also",
     [
-        ("{run} --nproc-per-node 2 p.py --r=16 -m x --help", ""),
+        ("{run} --nproc-per-node 2 p.py --lr=16 -m x --help", ""),
         ("{run} --standalone --nnodes=1:1 --nproc_per_node=2 --role trainer --max_restarts 2 -m sub.p 'a b' ''", ""),
         ("PET_NPROC_PER_NODE=2 PET_ROLE=env {run} --no-python python sub/p.py '--local-rank=${{local_rank}}'", ""),
         ("CUDA_VISIBLE_DEVICES=4,5 {run} --nnode 1 --nproc-per-node 2 --virtual-local-rank -- sub/p.py", ""),
@@ -88,6 +88,12 @@ def test_what_is_refused(job, flags, words):
 def test_counting_ranks(job, value, mask, ranks):
     result = job.run(f"taskset -c 0 {DRY} --nproc-per-node {value} true", CUDA_VISIBLE_DEVICES=mask).quiet()
     assert result.variable("LOCAL_RANK") == [str(rank) for rank in range(ranks)]
+
+
+def test_all_that_follows_the_script_is_the_programs(job):
+    job.program("show(argv=sys.argv[1:])")
+    result = job.run("trampoline --no-dist-init --nproc-per-node 2 p.py --r=16 -m x --help").quiet()
+    assert result.column("argv") == [["--r=16", "-m", "x", "--help"]] * 2
 
 
 def test_a_bare_script_and_an_executable_one(job):

@@ -118,3 +118,21 @@ def test_a_terminal_serves_breakpoint_and_ctrl_c(job):
         status = os.waitpid(pid, 0)[1]
         os.close(terminal)
     assert status == 0
+
+
+def test_a_thread_from_sitecustomize_takes_no_signal_away(job):
+    job.use("save_on_signal")
+    job.write("site/sitecustomize.py", "import _thread, time; _thread.start_new_thread(time.sleep, (600,))")
+    result = job.run(
+        f"{job.launch} {BARE} {STRICT} python p.py TERM 99 & {UP}; kill $(ps -o ppid= $(paste up?)); wait $!",
+        PYTHONPATH="site",
+    )
+    assert result.column("event") == ["signal", "saved"] * 3 and result.status == 99 and not result.said
+
+
+@pytest.mark.parametrize("pattern", ["-x trampoline", "-f 'python p.py$|main.py p.py$'"])
+def test_pkill_reaches_each_rank_once(cluster, pattern):
+    """The cluster's PID namespace holds only this job. srun's own command line has a word at its end."""
+    cluster.use("count_signals")
+    start = f"{cluster.launch} sh -c 'exec {BARE} python p.py' -"
+    assert cluster.run(f"{start} & {UP}; pkill -USR1 {pattern}; wait $!").quiet().column("own") == [1] * 3

@@ -28,7 +28,18 @@ class Message:
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         cls.wire_name = name or cls.__name__
-        _BY_NAME[cls.wire_name] = dataclass(frozen=True)(cls)
+        # Each generated method, and a generated docstring, would be compiled at every rank's start.
+        cls.__doc__ = cls.__doc__ or cls.__name__
+        _BY_NAME[cls.wire_name] = dataclass(frozen=True, eq=False, repr=False)(cls)
+
+    def __eq__(self, other: object) -> bool:
+        return type(self) is type(other) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}{vars(self)}"
 
 
 # The handshake that all releases share, so that two of them can name each other. These must never change.

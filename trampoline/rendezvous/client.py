@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from ..errors import LaunchError
+from ..errors import Aborted, LaunchError
 from ..ipc.channel import UNAUTHENTICATED_LIMIT, Channel
 from ..ipc.messages import PROTOCOL, Abort, ForeignJoin, ForeignTask, Greeting, JoinRequest, TaskAssignment
 from ..version import RELEASE
@@ -17,13 +17,6 @@ from .endpoint import Location
 
 _STAGGER = 0.1  # seconds that a silent address has, before the next is tried beside it
 _REDIAL = 10.0  # seconds after which a silent address is dialled anew
-
-
-class Aborted(Exception):
-    """The coordinator has ended the launch, and has printed why."""
-
-    def __init__(self, status: int) -> None:
-        self.status = status
 
 
 def release_mismatch(release: str, who: str) -> str:

@@ -1,7 +1,8 @@
 """Where the ranks of a launch look for their coordinator."""
 
-import hashlib
+import importlib
 import os
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -10,6 +11,11 @@ from ..launchers.identity import Identity, number
 from ..launchers.table import HPC_LAUNCHERS
 from ..options import Options
 from . import network
+
+try:  # hashlib would load OpenSSL, which costs each task 2 MB and 5 ms
+    sha256 = importlib.import_module("_sha2" if sys.version_info >= (3, 12) else "_sha256").sha256
+except ImportError:  # Red Hat's Python is built without it
+    from hashlib import sha256
 
 OWN_BACKENDS = (None, "static", "file", "mpi")  # any other rendezvous is torch's
 
@@ -30,7 +36,7 @@ class Location:
 
 
 def digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
+    return str(sha256(repr(parts).encode()).hexdigest()[:24])
 
 
 def master_of(options: Options, env: Mapping[str, str]) -> tuple[str | None, int | None]:

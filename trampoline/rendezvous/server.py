@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
-from ..errors import LaunchError, log
+from ..errors import Aborted, LaunchError, log
 from ..ipc.channel import Channel
 from ..ipc.loop import Loop
 from ..ipc.messages import Abort, Accepted, Endpoint, ForeignJoin, JoinRequest, Message, TaskAssignment
 from ..ranges import fold_hosts, name_ranks
 from . import address_file, network
 from .acceptor import Acceptor, raise_file_limit
-from .client import Aborted, release_mismatch
+from .client import release_mismatch
 from .endpoint import Location
 from .layout import assign_ranks, layout_warnings
 

@@ -30,7 +30,7 @@ class Rank:
         self.end: m.End | None = None  # known before the exit, where boot or a crash dump tells
         self.exit_code: int | None = None  # as in subprocess: negative for a signal
         self.idle_for: float | None = None  # None while boot reports no progress that it could read
-        self.owes_finalize = False
+        self.started_mpi = False
         self.finalizing = False
         self.abandoned = False  # killed inside MPI_Finalize, after the program had ended well
         self._dump = ""
@@ -130,12 +130,12 @@ class Rank:
                 self.idle_for = 0
                 return
             case m.MpiStarted():
-                self.owes_finalize = True
+                self.started_mpi = True
                 return
             case m.PhaseChanged():
                 self.phase = message
             case m.Finalizing():
-                self.finalizing, self.owes_finalize = True, False
+                self.finalizing = True
             case m.RankEnded(_, end):
                 self.end = end
         self._send(message)

@@ -22,6 +22,10 @@ class RankSpec:
     config: m.BootConfig
     boots: bool  # if not, the command gets the variables alone
 
+    @property
+    def argv(self) -> list[str]:
+        return self.command.through_boot() if self.boots else list(self.command.argv)
+
 
 def connect(spec: RankSpec) -> tuple[RankSpec, Channel, int]:
     """The spec with boot's ends of the message socket and the dump pipe, and the supervisor's ends."""
@@ -42,7 +46,9 @@ def fork(spec: RankSpec, mask: set[int]) -> int:
         return pid
     try:
         linux.die_with_parent(parent)
-        signal.signal(signal.SIGINT, signal.SIG_DFL if callable(signal.getsignal(signal.SIGINT)) else signal.SIG_IGN)
+        for number in signal.valid_signals():
+            if callable(signal.getsignal(number)):
+                signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         execute(spec)
     except LaunchError as error:
@@ -62,8 +68,8 @@ def execute(spec: RankSpec) -> NoReturn:
             log(f"warning: {config.warning}")
         drop_run_id_for_lightning(config)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, commands.HELD_SIGNALS)
-        commands.execute(list(spec.command.argv), spec.command.path)
+        commands.execute(spec.argv, spec.command.path)
     for fd in filter(None, vars(config.fds).values()):
         os.set_inheritable(fd, True)
     os.environ["_TRAMPOLINE_BOOT"] = m.encode(config).decode()
-    commands.execute(spec.command.through_boot())
+    commands.execute(spec.argv)

@@ -8,14 +8,13 @@ A set of tasks is an integer with one bit for each, so that an event is cheap in
 """
 
 import math
-import signal
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from ..ipc import messages as m
 from ..options import Options
+from .signals import SCHEDULER_SIGNALS
 
-SCHEDULER_SIGNALS = {signal.Signals[f"SIG{name}"] for name in ("TERM", "USR1", "USR2", "INT", "HUP", "QUIT", "XCPU")}
 STALL_STATUS = 124  # as timeout(1)
 
 _DEBOUNCE = 0.25  # seconds in which the signal or the crash that explains an exit may still be reported

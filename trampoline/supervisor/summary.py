@@ -2,12 +2,15 @@
 
 import signal
 from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from ..ipc.messages import End
 from ..options import Options
 from ..ranges import fold_hosts, name_ranks
 from .report import RankRecord
-from .state import Job, Suspect
+
+if TYPE_CHECKING:  # only the coordinator pays for this import
+    from .state import Job, Suspect
 
 _PHASES = {
     "python": "starting Python",
@@ -41,7 +44,7 @@ def describe(rank: int, host: str, end: End, hint: str, options: Options) -> str
     return "\n".join([f"{who} failed first: {how}.", *detail, *filter(None, [hint])])
 
 
-def rank_failed(job: Job, suspect: Suspect, ranks: Sequence[RankRecord], delay: float) -> str:
+def rank_failed(job: "Job", suspect: "Suspect", ranks: Sequence[RankRecord], delay: float) -> str:
     record, end, options = ranks[suspect.rank], suspect.end, job.options
     lines = [describe(record.rank, record.host, end, record.hint, options)]
     if hidden := [line for line in record.stderr.splitlines() if line.strip() not in end.detail]:

@@ -3,6 +3,7 @@
 import os
 import resource
 import signal
+import socket
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -10,18 +11,16 @@ from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 from .. import linux
-from ..errors import LaunchError, log
+from ..errors import Aborted, LaunchError, log
 from ..ipc import messages as m
 from ..ipc.channel import Channel
 from ..ipc.loop import Loop
 from ..launchers.identity import Identity
-from ..rendezvous.client import Aborted
 from ..rendezvous.join import Joined
 from . import spawn, summary
 from .rank import Rank
 from .report import Report
-from .signals import Signals
-from .state import SCHEDULER_SIGNALS
+from .signals import SCHEDULER_SIGNALS, Signals
 from .uplink import Uplink
 from .workers import WorkerGroup
 
@@ -46,14 +45,14 @@ class Supervisor:
 
     def run(self) -> NoReturn:
         """Start the ranks, and exit as the job does. Raises BlockingIOError if there is no room for the one rank."""
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, there is no status to wait for
         self._mask = self._signals.catch()
         linux.become_subreaper()
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, there is no status to wait for
         if self._options.needs_supervisor:
             from .agent import Agent
 
             assert isinstance(self._join, Joined)
-            self._signals.start_witness()
+            self._signals.witness.start(self._spec.argv)
             self._agent = Agent(self._loop, self._identity, self._join.assignment, self._spec, self._from_rank)
             self._loop.after(0, partial(self._start_attempt, 0))
         else:
@@ -63,7 +62,7 @@ class Supervisor:
             except BlockingIOError:
                 signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
                 raise
-            self._signals.start_witness()
+            self._signals.witness.start(self._spec.argv)
             self._adopt(spec, pid, channel, dumps)
         self._run_loop()
         self._exit()
@@ -96,7 +95,7 @@ class Supervisor:
 
     def _follow_ranks(self, ranks: Sequence[Rank]) -> None:
         def helpers() -> tuple[int | None, ...]:
-            return self._signals.witness_pid, self._agent.template_pid if self._agent else None
+            return self._signals.witness.pid, self._agent.template_pid if self._agent else None
 
         self._group = WorkerGroup(self._loop, self._spec, ranks, helpers)
         self._told: dict[type[m.Message], m.Message] = {m.Idle: m.Idle(False)}
@@ -160,8 +159,8 @@ class Supervisor:
     def _reap(self) -> None:
         with suppress(ChildProcessError):
             while (found := os.wait4(-1, os.WNOHANG))[0]:
-                if found[0] == self._signals.witness_pid:
-                    self._signals.witness_pid = None
+                if found[0] == self._signals.witness.pid:
+                    self._signals.witness.pid = None
                 for rank in self._group.living():
                     if rank.pid == found[0]:
                         rank.exited(os.waitstatus_to_exitcode(found[1]))
@@ -241,7 +240,7 @@ class Supervisor:
             return
         if all(rank.phase.name == "program" for rank in group.ranks):
             self._tell(m.TaskStarted())
-        skipped = any(rank.owes_finalize for rank in group.ranks if not rank.is_alive) and self._watched
+        skipped = self._watched and any(one.started_mpi and not (one.finalizing or one.is_alive) for one in group.ranks)
         if skipped:
             self._tell(m.SkippedFinalize())
         if living and all(rank.finalizing for rank in living):
@@ -268,18 +267,15 @@ class Supervisor:
         assert self._release
         if self._agent:
             self._agent.close()
-        self._signals.stop_witness()
+        self._signals.witness.stop()
         self._uplink.close()
         ranks, stop = self._group.ranks, self._group.stop
         codes = [rank.exit_code or 0 for rank in ranks]
         status = max(128 - code if code < 0 else code for code in codes)
         if stop or any(rank.abandoned for rank in ranks):
             status = (stop or self._release).status  # srun returns the highest status of all tasks
-        pmi_fd = None if self._agent and self._agent.serves_pmi else self._identity.pmi_fd
-        if pmi_fd is not None and any(rank.owes_finalize or rank.abandoned for rank in ranks):
-            with suppress(OSError):  # else Hydra kills the other tasks, and returns a status of its own
-                os.write(pmi_fd, b"cmd=finalize\n")
-                os.read(pmi_fd, 256)
+        if self._identity.pmi_fd is not None and ranks[0].started_mpi and not (self._agent and self._agent.serves_pmi):
+            _finalize_pmi(self._identity.pmi_fd)
         if status > 128 and 128 - status in codes:
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the rank's core is the one to keep
             with suppress(OSError):
@@ -287,3 +283,11 @@ class Supervisor:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [status - 128])
             os.kill(os.getpid(), status - 128)
         os._exit(status)
+
+
+def _finalize_pmi(fd: int) -> None:
+    """Hydra kills the job if a task exits without this. MPICH sends it from C's atexit, which `os._exit` skips too."""
+    with suppress(OSError), socket.socket(fileno=fd) as launcher:  # if the rank has sent it, this is closed
+        launcher.settimeout(1)
+        launcher.send(b"cmd=finalize\n", socket.MSG_NOSIGNAL)
+        launcher.recv(256)
