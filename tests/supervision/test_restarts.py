@@ -84,3 +84,10 @@ def test_mpi_without_mpirun_and_after_a_restart(cluster, start, on_node):
     assert [(row["sums"], row["on_node"], row["inherited"]) for row in result.rows] == [
         ([10, 10], on_node, "False")
     ] * 4
+
+
+def test_a_rank_that_raises_before_a_restart_loses_no_output(job):
+    job.use("unflushed_at_failure")
+    job.run("trampoline --nproc-per-node 2 --max-restarts 1 p.py").ok()
+    assert [job.read(name) for name in ("global", "local", "held", "native", "atexit", "thread")] == ["kept"] * 6
+    assert job.run("zcat <packed").quiet().out == "kept"

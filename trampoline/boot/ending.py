@@ -12,7 +12,7 @@ from ..ipc.messages import End
 from . import group, torch_compat
 from .client import SupervisorClient
 from .mpi import Mpi, MpiMismatch
-from .patches import tracebacks
+from .patches import quick_exit, tracebacks
 from .patches.exits import real_exit
 
 _MOST_DETAIL = 16_000
@@ -30,10 +30,10 @@ def register_first() -> None:
 
 
 class Ending:
-    def __init__(self, client: SupervisorClient, mpi: Mpi) -> None:
-        self._client, self._mpi = client, mpi
+    def __init__(self, client: SupervisorClient, mpi: Mpi, exits_quickly: bool) -> None:
+        self._client, self._mpi, self._exits_quickly = client, mpi, exits_quickly
         self._pid = os.getpid()
-        self._failed = False
+        self._failure: End | None = None
 
     @contextmanager
     def guard(self) -> Iterator[None]:
@@ -75,21 +75,23 @@ class Ending:
             self._client.log(str(error))
 
     def _fail(self, end: End) -> bool:
-        self._failed = True
+        self._failure = end
         return os.getpid() == self._pid and self._client.end(end)
 
     def _at_exit(self) -> None:
         """After a failure, the group's teardown and MPI_Finalize would wait for peers for ever."""
         if os.getpid() != self._pid:
             return
-        if self._failed or self._client.job_failed():
+        if self._failure or self._client.job_failed():
             torch_compat.leak_groups(*group.stores)
             self._mpi.disconnect()
         else:
             group.destroy()
             self._mpi.finalize_last()
-        if not self._failed:
+        if not self._failure:
             self._client.end(End("exit"))
+        elif self._exits_quickly and (self._failure.kind, self._failure.status) == ("exception", 1):
+            quick_exit.finalize_program(1)
 
 
 def _is_secondary(error: BaseException | None) -> bool:

@@ -22,7 +22,7 @@ def main() -> None:
         serve(int(fd))
     config = m.decode(os.environ.pop("_TRAMPOLINE_BOOT"), m.BootConfig)
     register_first()
-    if config.is_template:
+    if is_forked := config.is_template:
         from . import template
 
         config = template.serve(config)
@@ -30,7 +30,7 @@ def main() -> None:
         os.set_inheritable(config.fds.store, False)
     client = SupervisorClient(config)
     mpi = Mpi(config, client)
-    ending = Ending(client, mpi)
+    ending = Ending(client, mpi, exits_quickly=is_forked and config.attempt < config.options.max_restarts)
     with ending.guard():
         if config.watched:
             streams.buffer_by_line()

@@ -33,7 +33,7 @@ def serve(config: m.BootConfig) -> m.BootConfig:
     channel.send(m.Preloaded(reason))
     request = _fork_on_request(channel)
     while os.getppid() != supervisor and linux.stat(supervisor):
-        time.sleep(0.001)
+        time.sleep(0.003)
     linux.die_with_parent(supervisor)
     channel.close()
     names = [name for name, fd in vars(request.fds).items() if fd]
@@ -74,28 +74,21 @@ def _unsafe_reason() -> str:
 
 
 def _fork_on_request(channel: Channel) -> m.BootConfig:
+    """A child forks one attempt's ranks and exits, so that they pass to the supervisor, which is a subreaper."""
     with suppress(OSError):
-        while isinstance(request := channel.receive_one(), m.BootConfig):
-            if _fork(channel):
-                return request
-            while channel.fds:
-                os.close(channel.fds.pop())
-    os._exit(0)
-
-
-def _fork(channel: Channel) -> bool:
-    """Fork twice, so that the rank passes to the supervisor, which is a subreaper. True in the rank."""
-    if middle := os.fork():
-        if os.waitpid(middle, 0)[1]:
-            raise ChildProcessError
-        return False
-    try:
-        if pid := os.fork():
-            channel.send(m.Forked(pid))
+        while channel.socket.recv(1, socket.MSG_PEEK):
+            if middle := os.fork():
+                if os.waitpid(middle, 0)[1]:
+                    break
+                continue
+            while isinstance(request := channel.receive_one(), m.BootConfig):
+                if not (pid := os.fork()):
+                    return request
+                channel.send(m.Forked(pid))
+                while channel.fds:
+                    os.close(channel.fds.pop())
             os._exit(0)
-    except OSError:
-        os._exit(1)
-    return True
+    os._exit(1)
 
 
 def _reseed() -> None:

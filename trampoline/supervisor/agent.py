@@ -113,8 +113,9 @@ class Agent:
         if reason := unsafe_reason(specs):
             return self._preloaded(reason)
         with suppress(BlockingIOError):
-            self._template = Template(self._loop, self._preloaded)
-            self._template.start(specs, self._mask)
+            template = Template(self._loop, self._preloaded)
+            template.start(specs, self._mask)
+            self._template = template
 
     def _preloaded(self, unsafe_reason: str) -> None:
         if unsafe_reason:
@@ -138,5 +139,7 @@ class Agent:
             except OSError as error:
                 rank.never_born(m.End("problem", 1, f"cannot start it ({error.strerror}).\nfix: raise ulimit -u"))
             spawn.close_boots_ends(spec)
+        if template:
+            template.release_ranks()
         if template and not self._options.max_restarts:
             template.kill()

@@ -55,7 +55,7 @@ class Template:
         self._loop.listen(self._channel, self._received, lambda _: self._received(m.Preloaded("the template died")))
 
     def fork(self, config: m.BootConfig) -> int | None:
-        """The pid of a new rank, which is the supervisor's child. None if there is no template to ask."""
+        """The pid of a new rank, which becomes the supervisor's child. None if there is no template to ask."""
         if self.pid:
             self._channel.socket.settimeout(_FORK_WAIT)
             self._channel.send(config, [fd for fd in vars(config.fds).values() if fd])
@@ -64,6 +64,10 @@ class Template:
                     return reply.pid
             self.kill()
         return None
+
+    def release_ranks(self) -> None:
+        """Those just forked wait for this."""
+        self._channel.send(m.Accepted())
 
     def kill(self) -> None:
         if self.pid:
