@@ -4,7 +4,7 @@ JOBS ?= 3
 
 BIN := $(CURDIR)/.venv/bin
 
-.PHONY: demo test test-unit lint
+.PHONY: demo test test-unit test-platforms lint
 
 # gloo, because NCCL would need two GPUs.
 demo: .venv/installed
@@ -15,6 +15,11 @@ test: .venv/installed-for-tests .envs/openmpi5/bin/mpirun
 
 test-unit: .venv/installed-for-tests
 	$(BIN)/pytest tests/unit
+
+# A platform that cannot be installed is skipped, and pytest says so.
+test-platforms: .venv/installed-for-tests
+	-$(MAKE) --keep-going $(PLATFORMS:%=.envs/%/installed)
+	$(BIN)/pytest --numprocesses 2 tests/platforms $(PYTEST_ARGS)
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check .
@@ -42,3 +47,5 @@ lint: .venv/installed-for-tests
 # For the tests of the newest Python, which skip without it.
 .envs/python314/bin/python:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.envs/python314 --channel conda-forge python=3.14
+
+include tests/platforms/install.mk

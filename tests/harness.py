@@ -231,6 +231,22 @@ def check_conformance(launch, backend, device):
     assert result.out.count(f"backend {backend} 14") == 3
 
 
+def check_two_launches(job, launch, **variables):
+    """`launch` starts three ranks. Each launch has a late rank, whose place the other's could take."""
+    job.program(f"{TORCH}total = torch.tensor([int(sys.argv[1])]); dist.all_reduce(total); show(total=total.item())")
+    rank = "${OMPI_COMM_WORLD_RANK:-${PMI_RANK:-${RANK:-$SLURM_PROCID}}}"
+    job.write("task.sh", f'[ "{rank}" != $2 ] || sleep 3; exec trampoline --no-mpi-init python p.py $1')
+    result = job.run(f"{launch} sh task.sh 1 1 & {launch} sh task.sh 100 2 && wait $!", 240, **variables)
+    assert sorted(result.ok().column("total")) == [3] * 3 + [300] * 3
+
+
+def platform(name):
+    """A directory of .envs, which `make test-platforms` installs."""
+    if not (ROOT / ".envs" / name / "installed").exists():
+        pytest.skip(f"{name} is not installed; see the output of `make .envs/{name}/installed`")
+    return ROOT / ".envs" / name
+
+
 TORCH = "import torch, torch.distributed as dist\n"
 ALL_REDUCE = """
 import socket, torch, torch.distributed as dist

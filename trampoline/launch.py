@@ -12,8 +12,8 @@ from .errors import LaunchError, log
 from .ipc import messages as m
 from .options import Options, Tool
 from .plan import command as commands
-from .plan import dry_run
-from .plan.decide import plan_task
+from .plan import dry_run, unheeded
+from .plan.decide import for_a_launcher, plan_task
 from .rendezvous.endpoint import OWN_BACKENDS
 from .rendezvous.join import Joined, Rendezvous
 from .rendezvous.request import check_command, current_identity, join_request
@@ -48,6 +48,13 @@ def launch(typed: Options, argv: list[str], tool: Tool | None) -> NoReturn:
         joined = None if options.rdzv_backend == "mpi" else rendezvous.join()
     identity = rendezvous.identity
     plans = plan_task(identity, joined.assignment, options) if joined else []
+    if command.launcher and not options.is_agent:
+        plans = [for_a_launcher(plan) for plan in plans]
+    boots = not joined or joined.assignment.job.all_python
+    asked = joined.assignment.job.watch_any_command if joined else bool(options.watch)
+    watches = asked or (boots and options.watch is not False)
+    if not identity.rank:
+        log("\n".join(f"warning: {text}" for text in unheeded.warnings(options, command, boots, watches)))
     if options.verbose:
         log(f"rank {identity.rank}: rendezvous took {time.time() - _STARTED:.3f} s, on {identity.node}")
     if options.dry_run:
@@ -59,8 +66,6 @@ def launch(typed: Options, argv: list[str], tool: Tool | None) -> NoReturn:
         joined = rendezvous.join(endpoint)
         return joined, plan_task(identity, joined.assignment, options)[0]
 
-    boots = not joined or joined.assignment.job.all_python
-    asked = joined.assignment.job.watch_any_command if joined else bool(options.watch)
     needed = identity.size > 1 or bool(options.stall_timeout or options.report or options.log_dir)
     config = m.BootConfig(
         *(options, identity.launcher, identity.rank or 0, identity.size, identity.node, identity.pmi, _STARTED),
@@ -68,7 +73,7 @@ def launch(typed: Options, argv: list[str], tool: Tool | None) -> NoReturn:
         tool=tool,
         plan=plans[0] if plans else None,
         endpoint=rendezvous.endpoint,
-        watched=asked or (boots and needed and options.watch is not False),
+        watched=asked or (watches and needed),
         fds=m.Descriptors(store=rendezvous.store.detach() if rendezvous.store else None),
     )
     spec = RankSpec(command, config, boots)

@@ -48,3 +48,12 @@ def descendants(pid: int) -> list[int]:
     for child in found:
         found += children.pop(child, [])
     return found
+
+
+def cgroup_directories(controller: str, root: str = "/") -> list[str]:
+    """This process's cgroup and those above it, under v1 or v2. In a container, only the last may exist."""
+    lines = [line.split(":", 2) for line in read_text(f"{root}/proc/self/cgroup").splitlines()]
+    v1 = [path for _, names, path in lines if controller in names.split(",")]
+    parts = next(iter(v1 or [path for _, names, path in lines if not names]), "").strip("/").split("/")
+    top = f"{root}/sys/fs/cgroup" + f"/{controller}" * bool(v1)
+    return list(dict.fromkeys(os.path.normpath("/".join([top, *parts[:depth]])) for depth in range(len(parts), -1, -1)))

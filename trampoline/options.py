@@ -55,6 +55,7 @@ class Options:
     local_ranks_filter: str | None = None  # "0-1,8"
     show_ranks: str | None = None
     warnings: Sequence[str] = ()  # about the command line
+    typed: Sequence[str] = ()  # the fields that the user has set
 
     @property
     def is_agent(self) -> bool:

@@ -1,7 +1,7 @@
 """The wrapper's group, and programs that make their own."""
 
 import pytest
-from harness import ALL_REDUCE
+from harness import ALL_REDUCE, TORCH
 
 
 def test_a_shell_script_probes_trains_and_evaluates(cluster):
@@ -63,3 +63,16 @@ def test_lightning_keeps_its_checkpoint_and_requeue(cluster, command):
     ).ok()
     assert "SLURMEnvironment" in cluster.read("out")
     assert list(cluster.directory.glob("hpc_ckpt_*.ckpt"))
+
+
+@pytest.mark.parametrize(
+    "setting, name", [("MASTER_PORT=str(29500 + RANK)", "MASTER_PORT"), ("MASTER_ADDR='localhost'", "MASTER_ADDR")]
+)
+def test_an_init_whose_ranks_look_in_different_places(cluster, setting, name):
+    cluster.program(f"{TORCH}os.environ.update({setting}); dist.init_process_group('gloo')")
+    cluster.run("srun -N2 -n2 trampoline --grace 0 python p.py").refused("rank 1 on n02", name)
+
+
+def test_a_slow_init_is_left_alone(cluster):
+    cluster.program(f"{TORCH}time.sleep(8 * RANK); dist.init_process_group('gloo'){ALL_REDUCE}")
+    assert cluster.run("srun -N2 -n2 trampoline python p.py").quiet().column("total") == [3, 3]

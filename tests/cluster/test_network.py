@@ -28,7 +28,7 @@ def test_two_nodes_train(cluster, fault, launcher):
 def test_interface(cluster):
     cluster.program(ALL_REDUCE)
     result = cluster.run("srun -N2 -n2 trampoline --interface eth0 -- python p.py", DEAD_NIC="1").quiet()
-    assert result.variable("NCCL_SOCKET_IFNAME") == ["eth0"] * 2
+    assert result.variable("NCCL_SOCKET_IFNAME") == ["=eth0"] * 2
     cluster.run("srun -N2 -n4 trampoline --interface ib0 -- true").refused("no interface 'ib0'", "lo, eth0", status=2)
 
 

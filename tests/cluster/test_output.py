@@ -19,7 +19,7 @@ def test_each_rank_and_each_run_has_its_own_files(cluster):
         f"{SRUN} {BARE} --log-dir logs python p.py && {SRUN} trampoline --log-dir logs env python p.py"
     )
     assert result.quiet().out == ""
-    runs = list((cluster.directory / "logs").iterdir())
+    runs = list((cluster.directory / "logs").glob("2*"))
     assert len(runs) == 2
     for run in runs:
         assert [(run / f"rank-{rank}.out").read_text() for rank in range(3)] == [

@@ -49,6 +49,12 @@ def test_sbatch_templates(cluster, check_weights, template):
     check_weights(cluster, cluster.read("out"), 2)
 
 
+def test_the_template_for_one_task_a_node(cluster, check_weights):
+    script = ROOT / "slurm" / "per-node.sbatch"
+    cluster.run(f"sbatch -W -o out {script} {TRAIN} --save weights.pt", NPROC="2").ok()
+    check_weights(cluster, cluster.read("out"), 4)
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_elsewhere(job, cluster, check_weights, source):
     """The wrapper's environment has no torch, and has PyPI's own `trampoline`, installed last."""
@@ -74,5 +80,10 @@ def test_installed_elsewhere(job, cluster, check_weights, source):
     assert job.run(f"own/bin/python -m trampoline --no-dist-init -- {theirs}").quiet().out == "trampoline\n"
     hidden = job.run(f"own/bin/trampoline --no-dist-init -- {theirs}", PYTHONPATH="elsewhere")
     assert hidden.quiet().out == "trampoline\n"
-    job.run("own/bin/trampoline -- own/bin/python -c pass").refused("needs torch", "--no-dist-init")
+    assert job.run("mpiexec -n 2 own/bin/trampoline -- own/bin/python -c 'print(1)'").quiet().out == "1\n1\n"
+    job.run("own/bin/trampoline --dist-init -- own/bin/python -c pass").refused("needs torch", "--no-dist-init")
+    mixed = (
+        "mpiexec -n 1 trampoline --no-mpi-init python -c pass : -n 1 trampoline --no-mpi-init own/bin/python -c pass"
+    )
+    job.run(mixed).refused("rank 1", "has no torch")
     job.run("own/bin/trampoline --mpi-init -- own/bin/python -c pass").refused("install mpi4py")

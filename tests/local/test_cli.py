@@ -79,4 +79,31 @@ def test_help_and_version(job):
 
 def test_the_wrapper_imports_neither_torch_nor_mpi4py(job):
     imports = job.run("mpiexec -n 2 python -X importtime -m trampoline -- true").ok().err
-    assert "click" in imports and "torch" not in imports and "mpi4py" not in imports
+    assert "click" in imports and " torch" not in imports and "mpi4py" not in imports
+
+
+@pytest.mark.parametrize(
+    "line, words",
+    [
+        ("--backend mpi --stall-timeout 5m -- sh -c true", "--backend and --stall-timeout have no effect on 'sh'"),
+        ("--import json env python -c pass", "--import has no effect on 'env'"),
+        ("--grace 5 true", "--grace has no effect on a job that is not watched"),
+        ("--rdzv-conf timeout=5 true", "--rdzv-conf has no effect"),
+        ("--preload true", "--preload has no effect"),
+    ],
+)
+def test_no_option_is_dropped_without_a_word(job, line, words):
+    assert job.run(f"mpiexec -n 2 trampoline {line}").ok().said.count(words) == 1
+
+
+def test_a_misspelled_variable(job):
+    said = job.run("mpiexec -n 2 trampoline true", TRAMPOLINE_STALL_TIMOUT="5").ok().said
+    assert said.count("The nearest is TRAMPOLINE_STALL_TIMEOUT.") == 1
+
+
+def test_another_launcher_runs_as_it_would_alone(job):
+    job.write("show.sh", "env | grep -E '^(OMP_NUM|NODE_RANK|WORLD_SIZE)'; sleep 4")
+    line = "torchrun --standalone --nproc-per-node 2 --no-python sh show.sh"
+    wrapped = job.run(f"trampoline --stall-timeout 1 -- {line}").ok()
+    assert sorted(wrapped.out.split()) == ["OMP_NUM_THREADS=1"] * 2 + ["WORLD_SIZE=2"] * 2
+    assert "in place of `trampoline -- torchrun`" in wrapped.said and "--stall-timeout has no effect" in wrapped.said

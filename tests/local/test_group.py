@@ -42,7 +42,7 @@ assert dist.get_backend(dist.new_group(backend="nccl")) == "gloo"
 def test_forked_workers_make_their_own_group(job):
     job.use("forked_workers_make_their_own_group")
     result = job.run(RUN).quiet()
-    assert result.column("forgot") == [True] * 6 and result.column("size") == [3] * 6
+    assert result.column("inherited") == [0, 0, 0, 1, 1, 1] and result.column("size") == [3] * 6
 
 
 def test_forked_loader_workers_know_their_rank_and_have_the_tasks_cpus(job):
@@ -50,9 +50,69 @@ def test_forked_loader_workers_know_their_rank_and_have_the_tasks_cpus(job):
     assert job.run(RUN, OMP_PROC_BIND="close").quiet().column("right") == [True, True]
 
 
-@pytest.mark.parametrize("name", ["CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS"])
+@pytest.mark.parametrize("name", ["CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "TORCH_DISTRIBUTED_DEBUG"])
 def test_a_setting_that_comes_too_late(job, name):
-    job.program(f"os.environ['{name}'] = '7'; os.environ['{name}'] = '8'")
+    job.program(f"os.environ['{name}'] = str(7); os.environ['{name}'] = str(8)")
     said = job.run(RUN).ok().said
     assert said.count(name) == 1 and "--no-dist-init" in said
     job.run(f"mpiexec -n 2 {BARE} python p.py").quiet()
+
+
+SHOW_GROUP = """
+timeout = dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout.seconds
+show(timeout=timeout, size=dist.get_world_size(), env={"WORLD_SIZE": os.environ["WORLD_SIZE"]})
+"""
+
+
+@pytest.mark.parametrize(
+    "flags, before, arguments, seconds",
+    [
+        ("", "", "timeout=datetime.timedelta(hours=2)", 7200),
+        ("", "", "'gloo', 'tcp://localhost:1', datetime.timedelta(hours=2), 2, RANK", 7200),
+        ("--dist-init", "", "timeout=datetime.timedelta(hours=2)", 1800),
+        ("--timeout 2m", "", "timeout=datetime.timedelta(minutes=30)", 120),
+        ("", "dist.barrier()", "timeout=datetime.timedelta(hours=2)", 1800),
+    ],
+)
+def test_a_guarded_init(job, flags, before, arguments, seconds):
+    job.program(f"{TORCH}{before}\nif not dist.is_initialized():\n    dist.init_process_group({arguments}){SHOW_GROUP}")
+    assert job.run(f"mpiexec -n 2 trampoline {flags} python p.py").quiet().column("timeout") == [seconds] * 2
+
+
+def test_a_guarded_init_gets_its_backend(job):
+    job.program(f"{TORCH}if not dist.is_initialized():\n    dist.init_process_group('mpi'){ALL_REDUCE}")
+    assert job.run(RUN).quiet().column("backend") == ["mpi"] * 2
+
+
+@pytest.mark.parametrize(
+    "body",
+    ["dist.init_process_group('nccl')", "os.environ.update(RANK='0', WORLD_SIZE='1'); dist.init_process_group()"],
+)
+def test_a_guarded_init_that_would_break_the_job(job, body):
+    job.program(f"{TORCH}if not dist.is_initialized():\n    {body}{SHOW_GROUP}")
+    result = job.run(RUN).ok()
+    assert result.column("size") == [2, 2] and result.variable("WORLD_SIZE") == ["2", "2"]
+    assert result.said.count("p.py:4") == 1 and "--no-dist-init" in result.said
+
+
+@pytest.mark.parametrize("start", [RUN, "trampoline --nproc-per-node 2 p.py"])
+def test_settings_above_the_import_of_torch(job, start):
+    job.program(f"""
+found = os.environ.get("TORCH_DISTRIBUTED_DEBUG")
+os.environ["TORCH_DISTRIBUTED_DEBUG"] = "INFO"
+os.environ.setdefault("TORCH_LOGS", "+dtensor")
+{TORCH}import logging
+show(seen=[found, dist.get_debug_level().name, logging.getLogger("torch.distributed.tensor").level])
+""")
+    result = job.run(start).ok()
+    assert result.column("seen") == [[None, "INFO", 10]] * 2 and not result.said
+
+
+def test_a_torch_told_to_do_without_libuv(job):
+    job.program("show(threads=[open(f'/proc/self/task/{tid}/comm').read() for tid in os.listdir('/proc/self/task')])")
+    assert "pt_tcpstore\n" in job.run(RUN, USE_LIBUV="0").quiet().rows[0]["threads"]
+
+
+def test_a_world_size_that_is_not_the_launchers(job):
+    said = job.run(f"mpiexec -n 2 {BARE} true", WORLD_SIZE="4").ok().said
+    assert said.count("WORLD_SIZE is 4, but the launcher started 2 ranks") == 1

@@ -1,7 +1,7 @@
 """MPI starts first, or not at all, and is held to the launcher's numbers."""
 
 import pytest
-from harness import ALL_REDUCE, library
+from harness import ALL_REDUCE, BIN, library
 
 RUN = "trampoline -- python p.py"
 USES_MPI = """
@@ -83,3 +83,42 @@ def test_the_program_calls_init_and_finalize(job, call):
         MPI.Finalize()
     """)
     assert job.run("mpiexec -n 2 trampoline --no-dist-init python p.py").quiet().column("total") == [2, 2]
+
+
+@pytest.mark.parametrize("flag", ["-I", "-E"])
+def test_a_misfit_where_python_ignores_variables(job, flag):
+    result = job.run(
+        f"{library('openmpi4').mpirun} -n 2 {BIN}/trampoline {BIN}/python {flag} -c 'from mpi4py import MPI'"
+    )
+    assert result.status and "--no-mpi-init" in result.said
+
+
+@pytest.mark.parametrize("start", ["mpiexec -n 2 trampoline --grace 0", "trampoline --nproc-per-node 2"])
+def test_mpi4py_after_a_re_exec(job, start):
+    job.program("""
+        if not sys.argv[1:]:
+            os.execv(sys.executable, [sys.executable, "p.py", "again"])
+        from mpi4py import MPI
+        show(size=MPI.COMM_WORLD.size)
+    """)
+    result = job.run(f"{start} --no-dist-init python p.py")
+    if "mpiexec" in start:
+        assert result.status and "--no-mpi-init" in result.said
+    else:
+        assert result.quiet().column("size") == [2, 2]
+
+
+def test_a_preloaded_library_sees_mpi_finalize(job):
+    job.write(
+        "tool.c",
+        '#include <stdio.h>\nint PMPI_Finalize(); int MPI_Finalize() { puts("seen"); return PMPI_Finalize(); }',
+    )
+    job.run(f"cc -shared -fPIC -o tool.so tool.c {BIN.parent}/lib/libmpi.so.12 -Wl,-rpath,{BIN.parent}/lib").ok()
+    result = job.run("mpiexec -n 2 trampoline --no-dist-init env LD_PRELOAD=./tool.so python -c pass")
+    assert result.quiet().out == "seen\n" * 2
+
+
+def test_mpi4pys_own_thread_setting(job):
+    job.program("from mpi4py import MPI; show(single=MPI.Query_thread() == MPI.THREAD_SINGLE)")
+    result = job.run("mpiexec -n 2 trampoline --no-dist-init python p.py", MPI4PY_RC_THREADS="0")
+    assert result.quiet().column("single") == [True, True]

@@ -10,10 +10,11 @@ warnings.simplefilter("ignore", DeprecationWarning)  # Python 3.12 warns of any 
 
 
 def work(rank):
-    forgot = not dist.is_initialized()
-    dist.init_process_group("gloo", f"file://{os.getcwd()}/store{RANK}", rank=rank, world_size=3)
+    inherited = dist.get_rank() if dist.is_initialized() else None
+    if rank == 0 or not dist.is_initialized():
+        dist.init_process_group("gloo", f"file://{os.getcwd()}/store{RANK}", rank=rank, world_size=3)
     dist.barrier()
-    show(forgot=forgot, size=dist.get_world_size())
+    show(inherited=inherited, size=dist.get_world_size())
 
 
 workers = [multiprocessing.get_context("fork").Process(target=work, args=(rank,)) for rank in range(3)]

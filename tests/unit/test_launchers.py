@@ -6,6 +6,7 @@ from trampoline.errors import LaunchError
 from trampoline.launchers.detect import identify
 from trampoline.launchers.process import Context
 from trampoline.options import Options
+from trampoline.rendezvous.endpoint import locate
 
 STEP = (
     "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=1 SLURM_LOCALID=0 "
@@ -72,3 +73,10 @@ def test_an_indexed_job_looks_for_pod_0(monkeypatch):
 def test_bad_identities(variables, options, words):
     with pytest.raises(LaunchError, match=words):
         who(variables, **options)
+
+
+def test_a_launch_without_an_id_is_refused():
+    identity = who("PMI_RANK=0 PMI_SIZE=2 MPI_LOCALRANKID=0 SLURM_JOB_ID=7")
+    with pytest.raises(LaunchError, match="--rdzv-id"):
+        locate(identity, Options(), None, ["/shared"])
+    assert locate(identity, Options(rdzv_id="mine"), None, ["/shared"]).is_coordinator

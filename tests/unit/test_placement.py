@@ -98,8 +98,25 @@ def test_a_containers_quota(tmp_path):
 
 
 def test_virtual_local_rank_without_cudas_mask():
-    assert gpus.narrow({}, 3) == {gpus.CUDA: "3"}
-    assert gpus.narrow({gpus.ROCR: "4,5"}, 3) == {gpus.CUDA: "1"}
+    assert gpus.narrow({}, 3) == {gpus.CUDA: "3", gpus.ZE: "3"}
+    assert gpus.narrow({gpus.ROCR: "4,5"}, 3) == {gpus.HIP: "1"}
+
+
+def test_a_quota_under_cgroup_v1(tmp_path):
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text("3:cpu,cpuacct:/pod/task\n2:memory:/other\n")
+    for directory, quota in (("cpu/pod", 250000), ("cpu/pod/task", -1)):
+        (tmp_path / "sys/fs/cgroup" / directory).mkdir(parents=True)
+        (tmp_path / "sys/fs/cgroup" / directory / "cpu.cfs_quota_us").write_text(f"{quota}\n")
+        (tmp_path / "sys/fs/cgroup" / directory / "cpu.cfs_period_us").write_text("100000\n")
+    assert cpus.quota(tmp_path) == 3
+
+
+def test_equal_masks_behind_device_cgroups(tmp_path):
+    roots = [two_sockets(tmp_path / name, *EIGHT_GPUS) for name in "ab"]
+    for hidden in (0, 1):
+        (roots[1] / f"dev/nvidia{hidden}").unlink()
+    assert len({gpus.signature({gpus.CUDA: "0,1"}, root) for root in roots}) == 2
 
 
 def test_amd_masks_that_stack():

@@ -82,7 +82,7 @@ def _connect(config: BootConfig, plan: Plan) -> Any:
     """The wrapper opened rank 0's listener before the rendezvous, so no rank has to retry and back off."""
     import torch.distributed as dist
 
-    store = dist.TCPStore(
+    store = tcp_store(
         plan.store_host,
         plan.store_port,
         is_master=config.rank == 0,
@@ -93,6 +93,17 @@ def _connect(config: BootConfig, plan: Plan) -> Any:
     stores.append(store)
     # The listener is the same for all attempts, so a dead rank's last words may still be in its queue.
     return dist.PrefixStore(f"attempt-{config.attempt}", store) if config.attempt else store
+
+
+def tcp_store(*args: Any, **kwargs: Any) -> Any:
+    import torch.distributed as dist
+
+    try:
+        return dist.TCPStore(*args, **kwargs, use_libuv=os.environ.get("USE_LIBUV", "1") == "1")
+    except RuntimeError as error:
+        if "without libuv" not in str(error):  # torch has no way to ask; Debian's is built so
+            raise
+        return dist.TCPStore(*args, **kwargs, use_libuv=False)
 
 
 def _agree(store: Any, config: BootConfig, backend: str, gpu: Any) -> str:

@@ -18,9 +18,7 @@ def import_torch(needed_for: str) -> Any:
             import torch.distributed
     except (ImportError, OSError) as error:
         cause = f"{needed_for} needs torch, which {sys.executable} cannot import ({error})."
-        raise LaunchError(
-            cause, "install torch for that Python; a program without torch takes --no-dist-init"
-        ) from None
+        raise LaunchError(cause, "install torch for that Python, or pass --no-dist-init") from None
     if os.sched_getaffinity(0) != cpus:
         _unpin(cpus)
     if not torch.distributed.is_available():

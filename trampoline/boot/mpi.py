@@ -17,7 +17,7 @@ from ..plan.variables import publish
 from .client import SupervisorClient
 from .patches import exits
 from .patches.import_hooks import around_import
-from .patches.mpi4py_init import held_back, redirect_init
+from .patches.mpi4py_init import held_back, redirect_init, setting
 
 # The usual builds. Others fit differently, so this only decides what is left alone and what is advised.
 _FITS = {
@@ -48,8 +48,13 @@ def loaded(name: str) -> list[str]:
     return list(dict.fromkeys(re.findall(rf"/\S*/{name}(?:-\w+)?\.so\S*", read_text("/proc/self/maps"))))
 
 
+def _interfaces(family: str) -> tuple[str, ...]:
+    chosen = os.environ.get("I_MPI_PMI") or os.path.basename(os.environ.get("I_MPI_PMI_LIBRARY", ""))
+    return ("pmix",) if family == "Intel(R) MPI" and "pmix" in chosen.lower() else _FITS.get(family, ())
+
+
 def advise(family: str, launcher: str, pmi: str | None) -> str:
-    fits = _FITS.get(family, ())
+    fits = _interfaces(family)
     if pmi == "supervisor":
         start = "srun --mpi=pmix --ntasks-per-node=N" if launcher == "slurm" else "mpirun -n N"
         return f"leave out --nproc-per-node and --max-restarts, and write {start} trampoline -- python ..."
@@ -72,7 +77,7 @@ class Mpi:
 
     @property
     def fits(self) -> bool:
-        return ("pmi" if self._config.pmi == "supervisor" else self._config.pmi) in _FITS.get(self.family, ())
+        return ("pmi" if self._config.pmi == "supervisor" else self._config.pmi) in _interfaces(self.family)
 
     def start(self) -> None:
         config, options = self._config, self._config.options
@@ -82,6 +87,7 @@ class Mpi:
         if config.fds.pmi:  # kept from the program's children, which would take the rank's place in MPI
             self._pmi = {name: os.environ.pop(name) for name in ("PMI_FD", "PMI_RANK", "PMI_SIZE")}
             os.set_inheritable(config.fds.pmi, False)
+            exits.install(self._before_exit, self._before_exec)
         if options.backend == "ucc":
             settings = {"OMPI_MCA_coll_ucc_enable": "1", "OMPI_MCA_coll_ucc_priority": "100"}
             publish({name: value for name, value in settings.items() if name not in os.environ})
@@ -156,6 +162,20 @@ class Mpi:
                     if pmix.PMIx_Initialized():
                         pmix.PMIx_Finalize(None, ctypes.c_size_t(0))
 
+    def _before_exit(self, status: int) -> None:
+        if self.started:
+            (self.disconnect if status & 0xFF else self.finalize)()
+
+    def _before_exec(self) -> dict[str, str]:
+        """Returns the variables to pass on. A rank can start MPI once, so the next program may or may not."""
+        if not self.started:
+            os.set_inheritable(int(self._pmi["PMI_FD"]), True)
+            return self._pmi
+        cause = "the program had called exec, and MPI cannot start a second time."
+        self._client.phase("program", str(LaunchError(cause, "if it uses MPI only after that, pass --no-mpi-init")))
+        self.finalize()
+        return {}
+
     def _adopt(self, module: Any) -> None:
         self._module, self._init_thread = module, self._init_thread or module.Init_thread
         self.family, self.library = identify(module.Get_library_version())
@@ -169,8 +189,7 @@ class Mpi:
             yield
         module = sys.modules["mpi4py.MPI"]
         self._adopt(module)
-        wanted = os.environ.get("MPI4PY_RC_INITIALIZE", str(sys.modules["mpi4py"].rc.initialize))
-        if wanted.strip().lower() in _NO:
+        if setting("initialize") in _NO:
             redirect_init(module, self._init)
         elif not self.started:
             self._init()
@@ -180,7 +199,8 @@ class Mpi:
         redirect_init(module, self._init)
         if not module.Is_initialized():
             if level is None:
-                level = getattr(module, f"THREAD_{sys.modules['mpi4py'].rc.thread_level.upper()}")
+                wanted = "single" if setting("threads") in _NO else setting("thread_level")
+                level = getattr(module, f"THREAD_{wanted.upper()}", module.THREAD_MULTIPLE)
             fix = f"{self.advice()}; or, if the program needs no MPI, pass --no-mpi-init"
             if self._pmi and self.family == "Open MPI" and config.size > 1:
                 raise MpiMismatch(
@@ -201,7 +221,8 @@ class Mpi:
             self._client.phase(last)
             self.started = True
             self._client.send(MpiStarted(), _pmix_sockets() if config.watched else ())
-            exits.install(self.finalize, self.disconnect)
+            if not self._pmi:
+                exits.install(self._before_exit, self._before_exec)
             publish({"MPI4PY_RC_INITIALIZE": "0"})  # for spawned workers that import the script again
             self._compare()
         return int(module.Query_thread())

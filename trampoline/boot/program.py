@@ -1,6 +1,7 @@
 """Running the program as the interpreter itself would have."""
 
 import builtins
+import ctypes
 import importlib.machinery
 import importlib.util
 import marshal
@@ -15,6 +16,12 @@ from typing import Any
 from .. import pyargs
 
 _boot_main = sys.modules["__main__"]  # kept, since its code is still running
+_main = ModuleType("__main__")
+
+
+def install_main() -> None:
+    """Call it before torch is imported: multiprocessing, dill and pdb keep the `__main__` that they first find."""
+    sys.modules["__main__"] = _main
 
 
 def load(argv0: str, words: Sequence[str]) -> Callable[[], object]:
@@ -30,7 +37,7 @@ def load(argv0: str, words: Sequence[str]) -> Callable[[], object]:
         return partial(_run, partial(run_module, parsed.target))
     if parsed.kind == "code":
         _put_first("")
-        return partial(_run, compile(parsed.target, "<string>", "exec", dont_inherit=True))
+        return partial(_run, compile(_as_command(parsed.target), "<string>", "exec", dont_inherit=True))
     if parsed.kind == "stdin":
         _put_first("")
         code = compile(b"" if os.isatty(0) else sys.stdin.buffer.read(), "<stdin>", "exec", dont_inherit=True)
@@ -45,15 +52,24 @@ def load(argv0: str, words: Sequence[str]) -> Callable[[], object]:
 
 
 def _run(program: CodeType | Callable[[], object], **attributes: object) -> None:
-    """`__main__` is made only now. Made before `gc.freeze`, its globals would never be finalized."""
-    main = sys.modules["__main__"] = ModuleType("__main__")
+    for frozen in map(ctypes.py_object, (_main, vars(_main))):  # left to `gc.freeze`, globals are never finalized
+        ctypes.pythonapi.PyObject_GC_UnTrack(frozen)
+        ctypes.pythonapi.PyObject_GC_Track(frozen)
     if "__annotations__" in vars(_boot_main):
-        main.__annotations__ = {}
-    vars(main).update({"__loader__": importlib.machinery.BuiltinImporter, "__builtins__": builtins}, **attributes)
+        _main.__annotations__ = {}
+    vars(_main).update({"__loader__": importlib.machinery.BuiltinImporter, "__builtins__": builtins}, **attributes)
     if isinstance(program, CodeType):
-        exec(program, vars(main))
+        exec(program, vars(_main))
     else:
         program()
+
+
+def _as_command(text: str) -> str:
+    if sys.version_info >= (3, 14):
+        from textwrap import dedent
+
+        return dedent(text)
+    return text
 
 
 def _put_first(directory: str) -> None:

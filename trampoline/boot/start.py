@@ -1,27 +1,33 @@
 """One rank from exec to the program's first line: MPI, then the GPU, then the group."""
 
+import importlib.util
 import os
 import sys
+from dataclasses import replace
 
+from ..ipc import handover
 from ..ipc import messages as m
-from ..plan.apply import LIGHTNING, apply, lightning_prefers_slurm
-from . import group, held_signals, program, progress
+from ..plan.apply import apply, offer_pmi
+from . import group, held_signals, program, progress, settings
 from .client import SupervisorClient
 from .ending import Ending, register_first
 from .imports import import_torch, without_collection
 from .mpi import Mpi
-from .patches import late_settings, streams
+from .patches import late_settings, lightning, streams
 from .patches.dist import DistPatches
 from .patches.import_hooks import after_import
 
 
 def main() -> None:
-    if fd := os.environ.pop("_TRAMPOLINE_HANDLER", None):
+    if name := os.environ.pop("_TRAMPOLINE_HANDLER", None):
         from .torch_rendezvous import serve
 
-        serve(int(fd))
+        serve(name)
     config = m.decode(os.environ.pop("_TRAMPOLINE_BOOT"), m.BootConfig)
+    if config.handover:
+        config = _take_descriptors(config, config.handover)
     register_first()
+    program.install_main()
     if is_forked := config.is_template:
         from . import template
 
@@ -29,6 +35,8 @@ def main() -> None:
     if config.fds.store:
         os.set_inheritable(config.fds.store, False)
     client = SupervisorClient(config)
+    if config.handover:
+        client.send(m.Forked(os.getpid()))
     mpi = Mpi(config, client)
     ending = Ending(client, mpi, exits_quickly=is_forked and config.attempt < config.options.max_restarts)
     with ending.guard():
@@ -49,30 +57,44 @@ def main() -> None:
             run_tool(config, plan, mpi, (client.stdout and client.stdout.get()) or 1)
 
 
+def _take_descriptors(config: m.BootConfig, name: str) -> m.BootConfig:
+    fds = config.fds.renumbered(handover.take(name, len(config.fds.numbers())))
+    if pmi := fds.pmi or fds.launchers_pmi:
+        offer_pmi(pmi)
+    return replace(config, fds=fds)
+
+
 def _start_up(config: m.BootConfig, client: SupervisorClient, mpi: Mpi, ending: Ending) -> m.Plan:
     options = config.options
-    patches = DistPatches(options, client, mpi, ending.abort)
+    patches = DistPatches(config, client, mpi, ending.abort)
     after_import("torch.distributed", patches.install)
-    if lightning_prefers_slurm(config, os.environ):
-        for name in LIGHTNING:
-            after_import(name, lambda: os.environ.pop("TORCHELASTIC_RUN_ID", None))
+    lightning.install(config, patches.drop_group)
     if options.stall_timeout:
         progress.enable_flight_recorder()
     with without_collection():
         mpi.start()
         plan = config.plan or _plan_over_mpi(config, client, mpi, ending)
-        if options.dist_init is not False:
+        if _wants_group(config):
             client.phase("torch")
-            torch = import_torch("the process group")
-            client.versions["torch"] = str(torch.__version__)
-            group.start(config, plan, client, patches)
-            read = late_settings.READ_BY_TORCH + late_settings.READ_BY_CUDA * torch.cuda.is_initialized()
-            late_settings.warn_of(read, client.log_once)
+            with settings.applied(sys.argv[1:]):
+                client.versions["torch"] = str(import_torch("the process group").__version__)
+                group.start(config, plan, client, patches)
+                in_effect = dict(os.environ)
+            patches.keep_variables()
+            late_settings.warn_of_changes(in_effect, client.log_once)
     client.ready()
     if options.stall_timeout:
         progress.follow(client, options.stall_timeout)
     held_signals.release()
     return plan
+
+
+def _wants_group(config: m.BootConfig) -> bool:
+    """A Python without torch runs its program, unless an option needs the group."""
+    options = config.options
+    if options.dist_init is None and not (config.tool or {"backend", "round_robin"}.intersection(options.typed)):
+        return "torch" in sys.modules or bool(importlib.util.find_spec("torch"))
+    return options.dist_init is not False
 
 
 def _plan_over_mpi(config: m.BootConfig, client: SupervisorClient, mpi: Mpi, ending: Ending) -> m.Plan:

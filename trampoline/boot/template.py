@@ -14,6 +14,7 @@ from ..errors import LaunchError
 from ..ipc import messages as m
 from ..ipc.channel import Channel
 from ..plan.apply import enter
+from . import settings
 from .imports import import_torch, without_collection
 from .patches.module_scan import without_module_scan
 from .patches.mpi4py_init import held_back
@@ -36,15 +37,17 @@ def serve(config: m.BootConfig) -> m.BootConfig:
         time.sleep(0.003)
     linux.die_with_parent(supervisor)
     channel.close()
-    names = [name for name, fd in vars(request.fds).items() if fd]
-    config = enter(replace(request, fds=m.Descriptors(**dict(zip(names, channel.fds, strict=True)))))
+    assert request.plan and config.plan
+    # Those that all ranks share are set already, and `env X=1 python` may have changed them since.
+    own = {name: value for name, value in request.plan.variables.items() if name not in config.plan.variables}
+    config = enter(replace(request, plan=replace(request.plan, variables=own), fds=request.fds.renumbered(channel.fds)))
     _reseed()
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return config
 
 
 def _load(config: m.BootConfig) -> None:
-    with without_collection():
+    with without_collection(), settings.applied(sys.argv[1:]):
         if config.options.mpi_init is not False:  # libmpi must come before torch's libraries
             with suppress(ImportError, RuntimeError, OSError), held_back():
                 importlib.import_module("mpi4py.MPI")

@@ -58,6 +58,17 @@ def posted_operations(group: Any) -> int:
     return int(group._get_sequence_number_for_group())
 
 
+def use_counters() -> list[int | None]:
+    """A value that changes once any group is made or used. None stands for a group that counts nothing."""
+    counters: list[int | None] = []
+    for group in groups():
+        try:
+            counters.append(posted_operations(group))
+        except RuntimeError:
+            counters.append(None)
+    return counters
+
+
 def flight_recorder_status() -> list[dict[str, Any]]:
     """For each native group, the numbers of its last enqueued and last completed collective."""
     native = sys.modules["torch._C._distributed_c10d"]

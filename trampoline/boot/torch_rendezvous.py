@@ -1,25 +1,26 @@
 """The helper process that rendezvous/torch_handler.py starts."""
 
 import os
-import socket
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
 from .. import linux
 from ..errors import LaunchError
+from ..ipc import handover
 from ..ipc.channel import Channel
 from ..ipc.messages import Endpoint, TorchError, TorchRank, TorchRendezvous, decode, encode
 from ..rendezvous import network
 from . import torch_compat
+from .group import tcp_store
 from .imports import import_torch
 
 _C10D_PORT = 29400
 
 
-def serve(fd: int) -> None:
+def serve(name: str) -> None:
     linux.die_with_parent(os.getppid())
-    channel = Channel(socket.socket(fileno=fd))
+    channel = Channel(handover.connect(name))
     request = channel.receive_one()
     assert isinstance(request, TorchRendezvous)
     try:
@@ -40,7 +41,7 @@ def serve(fd: int) -> None:
 
 
 def _meet(request: TorchRendezvous) -> tuple[Any, ...]:
-    torch = import_torch("--rdzv-backend " + request.backend)
+    import_torch("--rdzv-backend " + request.backend)
     from torch.distributed.elastic import rendezvous
 
     backend, size, seconds = request.backend, request.size, int(request.timeout) + 5
@@ -58,9 +59,7 @@ def _meet(request: TorchRendezvous) -> tuple[Any, ...]:
         host, port = network.split_endpoint(request.endpoint)
         if network.is_local(host):
             with suppress(RuntimeError):
-                server = torch.distributed.TCPStore(
-                    host, port or _C10D_PORT, is_master=True, timeout=timedelta(seconds=seconds)
-                )
+                server = tcp_store(host, port or _C10D_PORT, is_master=True, timeout=timedelta(seconds=seconds))
     parameters = rendezvous.RendezvousParameters(backend, request.endpoint, request.run_id, size, size, **conf)
     handler = rendezvous.rendezvous_handler_registry.create_handler(parameters)
     return server, handler, handler.next_rendezvous()

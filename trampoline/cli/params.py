@@ -2,7 +2,6 @@
 
 import os
 import re
-from dataclasses import replace
 from typing import Any
 
 import click
@@ -25,7 +24,7 @@ class _Flag(click.Option):
         """A switch also answers to its negative name: TRAMPOLINE_NO_WATCH=1."""
         for prefix in ("TRAMPOLINE_", *["PET_"] * bool(self.torchruns and ctx.obj)):
             for flag in (*self.opts, *self.secondary_opts):
-                name = prefix + flag[2:].upper().replace("-", "_")
+                name = _variable(prefix, flag)
                 if flag.startswith("--") and (text := os.environ.get(name, "").strip()):
                     return self._switch(name, text, flag in self.opts) if self.is_flag else text
         return None
@@ -154,8 +153,10 @@ def to_options(given: dict[str, Any]) -> tuple[Options, dict[str, Any]]:
     """The wrapper's options, and the values that belong to a subcommand."""
     given["imports"] = [name for names in given["imports"] for name in names]
     given["stall_timeout"] = given["stall_timeout"] or None
-    own = {name: given.pop(name) for name in Options.__dataclass_fields__}
-    options = Options(**{name: value for name, value in own.items() if value is not None})
+    if exported := [name for name in os.environ if name.startswith("TRAMPOLINE_")]:
+        given["warnings"] += _misspelled(exported)
+    own = {name: value for name in Options.__dataclass_fields__ if (value := given.pop(name, None)) not in (None, [])}
+    options = Options(**own, typed=tuple(own))
     if options.mpi_init is False and "mpi" in (options.backend, options.rdzv_backend):
         raise LaunchError("--no-mpi-init rules out --backend mpi and --rdzv-backend mpi.", "leave out one of them", 2)
     if options.watch is False and (options.stall_timeout or options.needs_supervisor):
@@ -164,7 +165,19 @@ def to_options(given: dict[str, Any]) -> tuple[Options, dict[str, Any]]:
     if options.rdzv_backend == "mpi" and options.needs_supervisor:
         cause = "--rdzv-backend mpi rules out --nproc-per-node, --max-restarts and the options for output."
         raise LaunchError(cause, "meet at --rdzv-endpoint HOST instead", 2)
-    if options.preload and not options.is_agent:
-        warning = "--preload has no effect without --nproc-per-node or --max-restarts."
-        options = replace(options, warnings=(*options.warnings, warning))
     return options, given
+
+
+def _misspelled(exported: list[str]) -> list[str]:
+    flags = [flag for one in (*wrapper(), *tool(), *bench()) for flag in (*one.opts, *one.secondary_opts)]
+    known = [_variable("TRAMPOLINE_", flag) for flag in flags if flag.startswith("--")]
+    if not (unknown := sorted(set(exported) - set(known))):
+        return []
+    from difflib import get_close_matches
+
+    nearest = {name: get_close_matches(name.upper(), known, 1, cutoff=0)[0] for name in unknown}
+    return [f"{name[:80]} is no option's variable. The nearest is {other}." for name, other in nearest.items()]
+
+
+def _variable(prefix: str, flag: str) -> str:
+    return prefix + flag[2:].upper().replace("-", "_")

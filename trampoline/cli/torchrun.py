@@ -28,7 +28,7 @@ def heeds_pet_variables(given: dict[str, Any], argv: list[str]) -> bool:
         return True
     with suppress(LaunchError):
         command = commands.find(argv)
-        return bool(command.interpreter) and not command.launcher
+        return command.boots
     return True
 
 

@@ -14,6 +14,9 @@ MAX_SECONDS = 2_000_000  # the kernel counts a connection's timeout in 31 bits o
 MAX_BYTES = 1 << 36
 MAX_TEXT = 1024
 
+_NUMBER = r"(?:\d+(?:\.\d*)?|\.\d+)(?:e\d)?"
+_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+
 
 class Value(click.ParamType):  # type: ignore[type-arg, unused-ignore]
     """`read` gets the text without the space around it, and raises ValueError with what it expects."""
@@ -34,14 +37,27 @@ class Value(click.ParamType):  # type: ignore[type-arg, unused-ignore]
 
 def seconds(zero: bool = False) -> Value:
     def read(text: str) -> float:
-        match = re.fullmatch(r"(\d+\.?\d*|\.\d+)(e\d)?\s*(s|secs?|seconds?|m|mins?|minutes?|h|hours?)?", text.lower())
-        if match:
-            value = float(match[1] + (match[2] or "")) * {"s": 1, "m": 60, "h": 3600}[(match[3] or "s")[0]]
-            if (zero or value) and value <= MAX_SECONDS:
-                return value
-        raise ValueError(f"a time {'from' if zero else 'above'} 0, up to {MAX_SECONDS} s, such as 90, 5m or 1.5h")
+        value = _duration(re.sub(r"(?<!\d)\s+|\s+(?!\d)", "", text.lower()))
+        if value is None or not (zero or value) or value > MAX_SECONDS:
+            examples = "90, 5m, 1h30m or 1:30:00"
+            raise ValueError(f"a time {'from' if zero else 'above'} 0, up to {MAX_SECONDS} s, such as {examples}")
+        return value
 
     return Value("seconds", read)
+
+
+def _duration(text: str) -> float | None:
+    """A bare number is seconds. Colons are Slurm's: M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    if re.fullmatch(_NUMBER, text):
+        return float(text)
+    if slurm := re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", text):
+        parts = [float(part) for part in re.split("[-:]", text)]
+        units = "dhms" if slurm[1] else "hms"[-len(parts) :]
+        return sum(part * _UNITS[unit] for part, unit in zip(parts, units, strict=False))
+    term = rf"({_NUMBER})(days?|d|hours?|hrs?|h|minutes?|mins?|m|seconds?|secs?|s)"
+    if re.fullmatch(f"({term})+", text):
+        return sum(float(number) * _UNITS[unit[0]] for number, unit in re.findall(term, text))
+    return None
 
 
 def count(low: int, high: int) -> Value:

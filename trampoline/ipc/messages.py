@@ -101,6 +101,7 @@ class JoinRequest(Message):
     nnodes: int | None = None  # as typed
     node_rank: int | None = None
     master_name: str = ""  # the user's name for rank 0's node, if it is right
+    order: Sequence[int] = ()  # an Identity's
 
 
 class JobInfo(Message):
@@ -138,6 +139,7 @@ class TaskAssignment(Message):
     """Its size does not depend on the world's, so the rendezvous grows linearly."""
 
     job: JobInfo
+    task: int
     node_rank: int
     address: str
     ranks: Sequence[RankAssignment]
@@ -193,6 +195,14 @@ class Descriptors(Message):
     pmi: int | None = None
     new_stdout: int | None = None  # a pipe to the supervisor, or /dev/null
     new_stderr: int | None = None
+    launchers_pmi: int | None = None  # only in a handover
+
+    def numbers(self) -> list[int]:
+        return [fd for fd in vars(self).values() if fd]
+
+    def renumbered(self, numbers: Sequence[int]) -> "Descriptors":
+        """The same files, as another process has received them."""
+        return Descriptors(**dict(zip((name for name, fd in vars(self).items() if fd), numbers, strict=True)))
 
 
 class BootConfig(Message):
@@ -213,6 +223,7 @@ class BootConfig(Message):
     attempt: int = 0
     is_task: bool = True  # the launcher's variables, such as SLURM_PROCID, describe this rank
     is_template: bool = False
+    handover: str | None = None  # if set, the descriptors are not inherited, but offered under this name
 
 
 class Preloaded(Message):
@@ -222,6 +233,8 @@ class Preloaded(Message):
 
 
 class Forked(Message):
+    """From the template; or from boot, where a command in between has started it."""
+
     pid: int
 
 
@@ -256,7 +269,20 @@ class MpiStarted(Message):
 
 
 class Progress(Message):
-    pass
+    is_readable: bool = True
+
+
+class Initializing(Message):
+    """The program's own `init_process_group` waits for rank 0 at this address."""
+
+    rank: int
+    host: str
+    port: int
+    is_local: bool
+
+
+class Initialized(Message):
+    rank: int
 
 
 class Finalizing(Message):

@@ -8,7 +8,7 @@ from ..options import Options
 from . import slurm
 from .identity import Identity, number
 from .process import Context
-from .table import LAUNCHERS, Launcher
+from .table import HPC_LAUNCHERS, LAUNCHERS, Launcher
 
 
 def choose(context: Context, options: Options) -> Launcher | None:
@@ -20,7 +20,7 @@ def identify(context: Context, options: Options) -> Identity:
     identity = _read(launcher, context) if launcher else Identity("none", context.host)
     identity = _overrule(identity, options)
     if identity.rank is None and options.world_size in (None, 1):
-        warning = "" if options.launcher or options.world_size else slurm.outside_step(context)
+        warning = "" if options.launcher or options.world_size else slurm.outside_step(context) or _hidden(context)
         sources = {"rank": "no launcher", "size": "no launcher"}
         identity = replace(identity, rank=0, sources=sources, warning=warning)
     if "size" not in identity.sources:
@@ -31,6 +31,22 @@ def identify(context: Context, options: Options) -> Identity:
         cause = f"rank {identity.rank} ({rank}) lies outside a world of {identity.size} ({size})."
         raise LaunchError(cause, "ranks run from 0 to the world size minus 1", 2)
     return identity
+
+
+def _hidden(context: Context) -> str:
+    """The warning for a task whose launcher's variables were removed on the way, as `apptainer --cleanenv` does."""
+    rows = [row for row in LAUNCHERS if row.name in HPC_LAUNCHERS]
+    if any(_is_present(row, context) for row in rows):
+        return ""
+    sizes = [one.variables.get(name) for one in context.lineage for row in rows for name in row.size.split()[:1]]
+    daemons = {name for row in rows for name in row.daemons.split()}
+    parents = {os.path.basename(one.argv[0]) for one in context.lineage if one.argv}
+    if next(filter(None, sizes), None) == "1" or not (any(sizes) or slurm.is_below_step(context) or parents & daemons):
+        return ""
+    return (
+        "a launcher started this process, but its variables are gone: it runs as a world of one.\n"
+        "fix: leave out what clears the environment, such as --cleanenv; or pass --launcher none"
+    )
 
 
 def _is_present(launcher: Launcher, context: Context) -> bool:

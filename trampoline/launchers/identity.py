@@ -24,6 +24,7 @@ class Identity:
     tasks: Mapping[str, int] = field(default_factory=dict)  # ranks on each node, where the launcher says
     sources: Mapping[str, str] = field(default_factory=dict)
     warning: str = ""
+    order: tuple[int, ...] = ()  # if set, `rank` is provisional: the task comes after those with a lower order
 
 
 def number(env: Mapping[str, str], name: str, low: int = 0, high: int = MAX_RANKS) -> int:

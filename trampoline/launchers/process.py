@@ -4,7 +4,7 @@ import os
 import socket
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .. import linux
 
@@ -13,7 +13,7 @@ from .. import linux
 class Process:
     pid: int
     argv: tuple[str, ...] = ()
-    variables: frozenset[str] = frozenset()  # the names in the environment that it started with
+    variables: Mapping[str, str] = field(default_factory=dict)  # the environment that it started with
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ class Context:
 def observe(env: Mapping[str, str]) -> Context:
     lineage = []
     for pid in linux.lineage(os.getpid()):
-        names = frozenset(entry.partition("=")[0] for entry in _entries(pid, "environ"))
-        lineage.append(Process(pid, _entries(pid, "cmdline"), names))
+        variables = dict(entry.partition("=")[::2] for entry in _entries(pid, "environ"))
+        lineage.append(Process(pid, _entries(pid, "cmdline"), variables))
     group = None if linux.stat(os.getpid())[4:5] == ["0"] else str(os.getpgrp())
     return Context(env, socket.gethostname(), tuple(lineage), group, _open_socket(env.get("PMI_FD", "")))
 

@@ -17,8 +17,7 @@ def in_step(context: Context) -> bool:
     if "SLURM_STEP_NUM_TASKS" not in env or not step.isdecimal() or int(step) > _LAST_STEP:
         return False
     # A job that a task submitted inherits that task's step. Its daemon reads "slurmstepd: [7.batch]".
-    titles = (" ".join(process.argv) for process in context.lineage)
-    if re.search(r"\.(batch|extern|interactive)\b", next((t for t in titles if t.startswith("slurmstepd")), "")):
+    if re.search(r"\.(batch|extern|interactive)\b", _daemon(context)):
         return False
     # What is typed in `srun --pty bash` runs in one task only. The shell gives it a process group of its own.
     return not ("SLURM_PTY_PORT" in env and context.terminal_group not in (None, env.get("SLURM_TASK_PID")))
@@ -38,7 +37,7 @@ def outside_step(context: Context) -> str:
 def refine(identity: Identity, context: Context) -> Identity:
     env = context.env
     hosts = unfold_hosts(env.get("SLURM_STEP_NODELIST", ""))
-    node = env.get("SLURMD_NODENAME", context.host)
+    node = env.get("SLURMD_NODENAME") or _own_name(hosts, context)
     tasks = dict(zip(hosts, task_counts(env.get("SLURM_STEP_TASKS_PER_NODE", "")), strict=False))
     step = f"{env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}"
     return replace(
@@ -52,6 +51,24 @@ def refine(identity: Identity, context: Context) -> Identity:
         pmi=_pmi(context),
         tasks=tasks,
     )
+
+
+def _own_name(hosts: list[str], context: Context) -> str:
+    """enroot drops SLURMD_NODENAME. SLURM_NODEID comes last: in a heterogeneous step it has another order."""
+    labels, index = context.host.split("."), context.env.get("SLURM_NODEID", "")
+    names = [".".join(labels[:count]) for count in range(len(labels), 0, -1)]
+    names += hosts[int(index) :][:1] if index.isdecimal() else []
+    return next((name for name in names if name in hosts), context.host)
+
+
+def is_below_step(context: Context) -> bool:
+    """The daemon of a step of srun reads "slurmstepd: [7.0]"."""
+    return bool(re.match(r"slurmstepd: \[\d+\.\d+", _daemon(context)))
+
+
+def _daemon(context: Context) -> str:
+    titles = (" ".join(process.argv) for process in context.lineage)
+    return next((title for title in titles if title.startswith("slurmstepd")), "")
 
 
 def task_counts(text: str) -> list[int]:

@@ -1,13 +1,11 @@
 """One row for each launcher, in the order in which they usually nest: innermost first."""
 
 import json
-import re
-import socket
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ..errors import LaunchError
-from . import slurm
+from . import kubernetes, slurm
 from .identity import Identity
 from .process import Context
 
@@ -35,10 +33,10 @@ class Launcher:
 
 
 def _hydra(identity: Identity, context: Context) -> Identity:
-    # Hydra publishes no id. Its proxies all call one "--control-port login:45163".
-    for process in context.lineage:
-        if "--control-port" in process.argv[:-1]:
-            return replace(identity, key=process.argv[process.argv.index("--control-port") + 1])
+    # MPICH's Hydra publishes no id. Its proxies all call one "--control-port login:45163".
+    proxy = next((one.argv for one in context.lineage if one.argv and "hydra_pmi_proxy" in one.argv[0]), ())
+    if "--control-port" in proxy[:-1]:
+        return replace(identity, key=proxy[proxy.index("--control-port") + 1])
     return identity
 
 
@@ -48,11 +46,9 @@ def _kubeflow(identity: Identity, context: Context) -> Identity:
     return replace(identity, warning=ONE_RANK_A_POD)
 
 
-def _kubernetes(identity: Identity, context: Context) -> Identity:
-    # Behind a headless Service, pod 3 is "train-3.workers.default.svc.cluster.local".
-    name, dot, domain = socket.getfqdn(context.host).partition(".")
-    first = re.sub(r"-\d+$", "-0", name) + dot + domain
-    return replace(identity, coordinator_host=identity.coordinator_host or first, key=first)
+def _openmpi(identity: Identity, context: Context) -> Identity:
+    """SageMaker's nodes share no directory. Its mpirun runs on rank 0's node, and exports that node's variables."""
+    return replace(identity, coordinator_host=context.env.get("SM_CURRENT_HOST", "").strip() or None)
 
 
 def _sagemaker(identity: Identity, context: Context) -> Identity:
@@ -75,7 +71,7 @@ LAUNCHERS = (
         "torchrun",
         "TORCHELASTIC_RUN_ID RANK",
         *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
-        key="TORCHELASTIC_RUN_ID TORCHELASTIC_RESTART_COUNT MASTER_ADDR MASTER_PORT",
+        key="TORCHELASTIC_RUN_ID MASTER_PORT",  # nodes may differ in MASTER_ADDR, and in their restart counts
         master="MASTER_ADDR",
         daemons="torchrun torch.distributed.run torch.distributed.launch trampoline",
     ),
@@ -86,12 +82,13 @@ LAUNCHERS = (
         key="PMIX_NAMESPACE OMPI_MCA_ess_base_jobid OMPI_MCA_orte_hnp_uri",
         daemons="orted orterun prted prterun prte mpirun mpiexec mpirun.openmpi mpiexec.openmpi",
         pmi="pmix",
+        refine=_openmpi,
     ),
     Launcher(
         "mvapich",
         "MV2_COMM_WORLD_RANK",
         *_family("MV2_COMM_WORLD_"),
-        key="MPIRUN_ID SLURM_JOB_ID PBS_JOBID",
+        key="MPIRUN_ID",
         daemons="mpispawn hydra_pmi_proxy",
         pmi="pmi",
         refine=_hydra,
@@ -100,7 +97,7 @@ LAUNCHERS = (
         "hydra",
         "MPI_LOCALRANKID",
         *("PMI_RANK PMI_ID", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
-        key="SLURM_JOB_ID PBS_JOBID LSB_JOBID",
+        key="I_MPI_HYDRA_UUID",
         daemons="hydra_pmi_proxy",
         pmi="pmi",
         refine=_hydra,
@@ -156,8 +153,9 @@ LAUNCHERS = (
         "kubernetes",
         "JOB_COMPLETION_INDEX",
         *("JOB_COMPLETION_INDEX", "WORLD_SIZE"),
+        key="MASTER_PORT",
         master="MASTER_ADDR",
-        refine=_kubernetes,
+        refine=kubernetes.refine,
     ),
 )
 

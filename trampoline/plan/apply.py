@@ -22,10 +22,15 @@ def enter(config: BootConfig) -> BootConfig:
             os.dup2(new, fd)
             os.close(new)
     if fds.pmi:
-        os.environ.update(PMI_FD=str(fds.pmi), PMI_RANK=str(config.rank), PMI_SIZE=str(config.size))
-        os.set_inheritable(fds.pmi, True)
+        os.environ.update(PMI_RANK=str(config.rank), PMI_SIZE=str(config.size))
+        offer_pmi(fds.pmi)
     config = replace(config, fds=replace(fds, new_stdout=None, new_stderr=None))
     return replace(config, warning=apply(config.plan, config)) if config.plan else config
+
+
+def offer_pmi(fd: int) -> None:
+    os.environ["PMI_FD"] = str(fd)
+    os.set_inheritable(fd, True)
 
 
 def apply(plan: Plan, config: BootConfig) -> str | None:
@@ -81,4 +86,4 @@ def lightning_prefers_slurm(config: BootConfig, env: Mapping[str, str]) -> bool:
 def drop_run_id_for_lightning(config: BootConfig) -> None:
     """Boot hides the variable once Lightning is imported. Behind another command, there is no boot to do so."""
     if lightning_prefers_slurm(config, os.environ) and any(map(importlib.util.find_spec, LIGHTNING)):
-        del os.environ["TORCHELASTIC_RUN_ID"]
+        os.environ.pop("TORCHELASTIC_RUN_ID", None)

@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from .. import pyargs
 from ..errors import LaunchError
+from . import prefixes
 
 BOOT = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "boot", "main.py")
 HELD_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)  # blocked from the wrapper's start until the program runs
@@ -32,12 +33,17 @@ class Command:
     path: str
     interpreter: tuple[str, ...] = ()  # for a Python program, the words that start its Python
     python_args: tuple[str, ...] = ()  # and the words that this Python would get
+    forks: bool = False  # a command before the Python stays as its parent
+
+    @property
+    def boots(self) -> bool:
+        return bool(self.interpreter) and not self.launcher
 
     @property
     def launcher(self) -> str | None:
         """The name of the program, if it is one that starts ranks of its own."""
         parsed = pyargs.parse(self.python_args) if self.interpreter else None
-        words = (parsed.target, *parsed.args) if parsed else self.argv
+        words = (parsed.target, *parsed.args) if parsed else prefixes.split(self.argv)[1]
         line = " ".join([os.path.basename(words[0]), *words[1:2], ""])
         return next((name for name in _LAUNCHERS if line.startswith(f"{name} ")), None)
 
@@ -67,10 +73,13 @@ def find(argv: Sequence[str]) -> Command:
         raise LaunchError(f"{name!r}: command not found.", f"check the name and PATH, or write {hint}", 127)
     if os.path.isdir(path) or not os.access(path, os.X_OK):
         raise LaunchError(f"{name!r} is not an executable file.", "chmod +x it, or name its interpreter first", 126)
-    interpreter, args = ([name], []) if _is_python(name) else _shebang(path)
-    args += argv[1:]
-    if interpreter and shutil.which(interpreter[-1]) and pyargs.parse(args):
-        return Command(tuple(argv), path, tuple(interpreter), tuple(args))
+    prefix, (program, *rest), forks = prefixes.split(argv)
+    # A prefix may give the program another PATH, so only a path is sure to mean the same file there.
+    has_own_path = forks or any(word.startswith("PATH=") for word in prefix)
+    script = program if "/" in program else None if has_own_path else shutil.which(program)
+    interpreter, args = ([program], []) if _is_python(program) else _shebang(script) if script else ([], [])
+    if interpreter and (has_own_path or shutil.which(interpreter[-1])) and pyargs.parse([*args, *rest]):
+        return Command(tuple(argv), path, (*prefix, *interpreter), (*args, *rest), forks)
     return Command(tuple(argv), path)
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from ..files import read_text
+from ..linux import cgroup_directories
 from ..ranges import fold, unfold
 
 
@@ -34,6 +35,10 @@ def pools(nearby: Iterable[str], allowed: Iterable[int]) -> list[str]:
 
 
 def quota(root: str = "/") -> int | None:
-    """A container's limit in CPUs, which its affinity does not show: "150000 100000" is 2."""
-    limit, _, period = read_text(f"{root}/sys/fs/cgroup/cpu.max").partition(" ")
-    return math.ceil(int(limit) / int(period)) if limit.isdigit() and period.isdigit() else None
+    """The cgroup's limit in CPUs, which the affinity does not show: "150000 100000" is 2."""
+    limits = []
+    for directory in cgroup_directories("cpu", root):
+        v1 = " ".join(read_text(f"{directory}/cpu.cfs_{name}_us") for name in ("quota", "period"))
+        limit, _, period = (read_text(f"{directory}/cpu.max") or v1).partition(" ")
+        limits += [math.ceil(int(limit) / int(period))] if limit.isdigit() and period.isdigit() else []
+    return min(limits, default=None)

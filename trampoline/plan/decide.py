@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..ipc.messages import JobInfo, Plan, RankAssignment, TaskAssignment
 from ..launchers.identity import Identity
@@ -59,8 +59,8 @@ def decide(
     if options.rdzv_id:
         decided["TORCHELASTIC_RUN_ID"] = (options.rdzv_id, "--rdzv-id")
     if options.interface:
-        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            decided[name] = (options.interface, "--interface")
+        decided["GLOO_SOCKET_IFNAME"] = (options.interface, "--interface")
+        decided["NCCL_SOCKET_IFNAME"] = (f"={options.interface}", "--interface")  # else NCCL takes it for a prefix
     if options.virtual_local_rank:
         virtual = {"LOCAL_RANK": "0", **gpus.narrow(env, assignment.gpu_slot)}
         decided |= {name: (value, "--virtual-local-rank") for name, value in virtual.items()}
@@ -71,7 +71,7 @@ def decide(
         variables={name: str(value) for name, (value, _) in decided.items()},
         sources={name: source for name, (_, source) in decided.items() if source},
         cpus=bound,
-        gpu_slot=assignment.gpu_slot,
+        gpu_slot=0 if options.virtual_local_rank else assignment.gpu_slot,
         address=task.address,
         store_host=job.master_addr,
         store_port=job.store_port,
@@ -138,3 +138,9 @@ def _threads(
     if asked.isdecimal() and int(asked) and (identity.launcher == "slurm" or int(asked) <= share):
         return max(1, int(asked) // nproc), "SLURM_CPUS_PER_TASK"
     return max(1, share), "share of CPUs"
+
+
+def for_a_launcher(plan: Plan) -> Plan:
+    """A command that starts its own ranks gets only the variables that an option asks for."""
+    asked = [name for name, source in plan.sources.items() if source == "--interface"]
+    return replace(plan, variables={name: plan.variables[name] for name in asked}, sources={})

@@ -16,7 +16,7 @@ def describe(
     identity: Identity, options: Options, command: Command, task: TaskAssignment | None, plans: Sequence[Plan]
 ) -> None:
     """srun cuts lines at 1,024 bytes and mixes the pieces, so these are kept short."""
-    python, seen = bool(command.interpreter), gpus.visible(os.environ)
+    python, seen = command.boots, gpus.visible(os.environ)
     for index, plan in enumerate(plans or [None]):
         line = {
             "rank": task.ranks[index].rank if task else identity.rank,
@@ -28,7 +28,7 @@ def describe(
             "dist_init": python and options.dist_init is not False,
             "mpi_init": python and ("auto" if options.mpi_init is None else options.mpi_init),
             "backend": options.backend or "auto",
-            "gpu": plan.gpu_slot % len(seen) if plan and seen else None,
+            "gpu": task.ranks[index].gpu_slot % len(seen) if task and seen else None,
             "cpus": fold(plan.cpus) if plan and plan.cpus else None,
             "env": plan.variables if plan else {},
             "sources": plan.sources if plan else {},

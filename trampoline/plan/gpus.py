@@ -52,10 +52,10 @@ def count_with_torch(interpreter: Sequence[str]) -> int:
 def narrow(env: Mapping[str, str], slot: int) -> dict[str, str]:
     """Masks that show this rank's GPU alone. ROCR's stays, because the others count within it."""
     masks = {name: entries(env[name]) for name in (HIP, CUDA, ZE) if name in env}
-    if not masks:
-        count = len(entries(env.get(ROCR, "")))
-        return {CUDA: str(slot % count if count else slot)}
-    return {name: found[slot % len(found)] for name, found in masks.items() if found}
+    narrowed = {name: found[slot % len(found)] for name, found in masks.items() if found}
+    if count := len(entries(env.get(ROCR, ""))):  # beside ROCR's, torch reads HIP's and not CUDA's
+        return {HIP: narrowed.get(CUDA, str(slot % count)), **narrowed}
+    return narrowed if masks else {CUDA: str(slot), ZE: str(slot)}
 
 
 def stacking(env: Mapping[str, str]) -> str:

@@ -62,7 +62,11 @@ def locate(identity: Identity, options: Options, master: str | None, directories
         port = network.split_endpoint(endpoint)[1]
     # Nodes may know one host by different names, so the endpoint's host is no part of the key.
     # A torchrun line may expand `--rdzv-id $RANDOM` on each node, and a launcher's own key is enough.
-    name = None if options.nproc_per_node and identity.launcher in HPC_LAUNCHERS else options.rdzv_id
+    has_own_key = identity.launcher in HPC_LAUNCHERS and identity.key.strip()
+    name = None if options.nproc_per_node and has_own_key else options.rdzv_id
+    if identity.launcher in HPC_LAUNCHERS and not (has_own_key or name or port or backend == "mpi"):
+        cause = f"{identity.launcher} gives this launch no id, so its ranks could mix with those of another."
+        raise LaunchError(cause, "pass --rdzv-id with a name that no other launch has, or --rdzv-backend mpi", 2)
     key = digest(name, "" if options.rank is not None and endpoint else identity.key, path, port)
     ports = (port,) if port else tuple(20000 + int(digest(key, index), 16) % 9000 for index in range(5))
     location = Location(key, identity.rank == 0, ports)
@@ -80,8 +84,8 @@ def locate(identity: Identity, options: Options, master: str | None, directories
         return replace(location, hosts=(network.LOOPBACK,), private=not endpoint)
     if identity.coordinator_host:
         hosts.append(identity.coordinator_host)
-    elif identity.launcher in ("none", "env") and not hosts:
+    elif identity.launcher in ("none", "env", "kubernetes") and not hosts:
         cause = f"rank {identity.rank} of {identity.size} has no address at which to meet the others."
-        raise LaunchError(cause, "pass --rdzv-endpoint HOST:PORT, where HOST runs rank 0", 2)
+        raise LaunchError(cause, "set MASTER_ADDR or pass --rdzv-endpoint HOST:PORT, where HOST runs rank 0", 2)
     # Slurm's name for a node need not resolve, and a user's address may be wrong: the files still work.
     return replace(location, hosts=tuple(hosts), files=files if identity.launcher in HPC_LAUNCHERS else ())

@@ -61,7 +61,9 @@ class Rendezvous:
             if endpoint:
                 location = replace(location, key=endpoint.key, hosts=tuple(endpoint.hosts), ports=(endpoint.port,))
             channel = client.join(location, self._request, timeout)
-            return Joined(channel, client.wait_for_assignment(channel))
+            assignment = client.wait_for_assignment(channel)
+            self.identity = replace(self.identity, rank=assignment.task)
+            return Joined(channel, assignment)
         ours, theirs = map(Channel, socket.socketpair())
         server = Server(self._request, self.identity.tasks, timeout, self._failed)
         members = server.gather(self._listener, location, self.endpoint, theirs)

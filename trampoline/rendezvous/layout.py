@@ -45,7 +45,7 @@ def assign_ranks(requests: Sequence[JoinRequest], coordinator: int, address: str
         third_parties=list(dict.fromkeys(bystanders))[:3],
     )
     return [
-        TaskAssignment(job, nodes[task], addresses[task], ranks[firsts[task] : firsts[task + 1]])
+        TaskAssignment(job, task, nodes[task], addresses[task], ranks[firsts[task] : firsts[task + 1]])
         for task in range(len(requests))
     ]
 

@@ -52,6 +52,7 @@ def join_request(identity: Identity, options: Options, command: Command) -> Join
     env, allowed = os.environ, os.sched_getaffinity(0)
     nearby = cpus.pools(gpus.nearby_cpus(env), allowed) if options.bind == "gpu" else []
     warnings = [*options.warnings, identity.warning, _check_master(identity, options, env)]
+    warnings.append(_check_world_size(identity, options, env))
     master_name = "" if identity.rank else options.master_addr or ""
     if master_name and not _leads_here(master_name, alone=identity.local_size == identity.size or identity.size == 1):
         warnings.append(f"{master_name[:200]!r} does not lead to rank 0 on {identity.node}, so it is not MASTER_ADDR.")
@@ -66,11 +67,11 @@ def join_request(identity: Identity, options: Options, command: Command) -> Join
         identity.size,
         identity.node,
         options=options.shared(),
-        python=bool(command.interpreter),
+        python=command.boots,
         gpu_mask=gpus.signature(env),
         cpus=fold(allowed),
         gpu_cpus=nearby,
-        watch_any_command=bool(options.watch or options.needs_supervisor),
+        watch_any_command=bool(options.watch or options.needs_supervisor or _reports_on_launcher(options, command)),
         warnings=[warning for warning in warnings if warning],
         nproc=nproc,
         nproc_of=nproc_of,
@@ -80,6 +81,22 @@ def join_request(identity: Identity, options: Options, command: Command) -> Join
         node_rank=options.node_rank,
         master_name=master_name,
         chosen_address=_chosen_address(options),
+        order=identity.order,
+    )
+
+
+def _reports_on_launcher(options: Options, command: Command) -> bool:
+    return bool(command.launcher and options.report and options.watch is None)
+
+
+def _check_world_size(identity: Identity, options: Options, env: Mapping[str, str]) -> str:
+    exported = env.get("WORLD_SIZE", "").strip()
+    is_users = identity.launcher in HPC_LAUNCHERS and "TORCHELASTIC_RUN_ID" not in env
+    if not is_users or options.nproc_per_node or exported in ("", str(identity.size)):
+        return ""
+    return (
+        f"WORLD_SIZE is {exported[:20]}, but the launcher started {identity.size} ranks: the program gets that.\n"
+        "fix: leave WORLD_SIZE unset; a program that spawns its own workers must set it itself"
     )
 
 
@@ -129,7 +146,10 @@ def _check_master(identity: Identity, options: Options, env: Mapping[str, str]) 
         return ""
     name = "MASTER_ADDR" if env.get("MASTER_ADDR", "").strip() == host else "--rdzv-endpoint"
     cause = f"{name} is {host[:200]!r}, which does not lead other ranks to rank 0 on {identity.node}."
-    error = LaunchError(cause, f"leave out {name}, or name rank 0's node", 2)
+    fix = f"leave out {name}, or name rank 0's node"
+    if name == "MASTER_ADDR" and host == identity.coordinator_host:
+        fix += ". If enroot's hook 50-slurm-pytorch.sh has set it, write env -u MASTER_ADDR trampoline ..."
+    error = LaunchError(cause, fix, 2)
     if identity.launcher in HPC_LAUNCHERS:
         raise error
     return str(error) if identity.launcher == "none" else ""

@@ -35,7 +35,7 @@ class Server:
     ) -> None:
         self._own, self._tasks, self._timeout, self._failed = own, tasks, timeout, failed
         self._loop = Loop()
-        self._joined: dict[int, tuple[Channel, JoinRequest]] = {}
+        self._joined: dict[tuple[int, ...], tuple[Channel, JoinRequest]] = {}
         self._address = network.LOOPBACK  # until another node has connected
         self._error: LaunchError | None = None
         self._warned: set[str] = set()
@@ -56,7 +56,8 @@ class Server:
             self._add(own, replace(self._own, address=network.LOOPBACK))
             self._loop.run()
             if not self._error:
-                channels, requests = zip(*(self._joined[rank] for rank in range(self._own.size)), strict=True)
+                channels, joined = zip(*(self._joined[place] for place in sorted(self._joined)), strict=True)
+                requests = [replace(one, rank=rank) if one.order else one for rank, one in enumerate(joined)]
                 try:
                     assignments = assign_ranks(requests, self._own.rank, self._address)
                 except LaunchError as error:
@@ -86,7 +87,7 @@ class Server:
         self._add(channel, message)
 
     def _add(self, channel: Channel, request: JoinRequest) -> None:
-        self._joined.setdefault(request.rank, (channel, request))
+        self._joined.setdefault(_place(request), (channel, request))
         died = LaunchError(f"rank {request.rank} on {request.node} died during the rendezvous.")
         self._loop.listen(channel, lambda _: None, lambda _: self._fail(died))
         for warning in request.warnings:
@@ -102,7 +103,7 @@ class Server:
         own, who = self._own, f"rank {request.rank} on {request.node}"
         if request.error:
             return LaunchError(f"{who}: {request.error}", status=request.status)
-        if first := self._joined.get(request.rank):
+        if first := self._joined.get(_place(request)):
             cause = f"two processes claim rank {request.rank}, on {first[1].node} and {request.node}."
             return LaunchError(cause, "run the wrapper once for each rank, and give each launch its own --rdzv-id")
         theirs = {"world size": str(request.size), **request.options}
@@ -114,7 +115,7 @@ class Server:
         return None
 
     def _time_out(self) -> None:
-        missing = set(range(self._own.size)) - set(self._joined)
+        missing = set(range(self._own.size)) - {request.rank for _, request in self._joined.values()}
         counts = Counter(request.node for _, request in self._joined.values())
         short = fold_hosts(node for node, count in self._tasks.items() if counts[node] < count)
         where = f" on {short}" if short else ""
@@ -135,3 +136,7 @@ class Server:
     def _abort(self, channel: Channel, error: LaunchError) -> None:
         channel.send(Abort(error.status))
         self._loop.drop(channel)
+
+
+def _place(request: JoinRequest) -> tuple[int, ...]:
+    return tuple(request.order) or (0, request.rank)

@@ -1,16 +1,19 @@
 """A rendezvous of torch's (c10d, etcd-v2), run in a helper process so that the wrapper never imports torch."""
 
 import os
-import socket
 import subprocess
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TypeVar
 
 from ..errors import LaunchError
+from ..ipc import handover
 from ..ipc.channel import Channel
 from ..ipc.messages import Accepted, Endpoint, TorchError, TorchRank, TorchRendezvous
 
 T = TypeVar("T")
+
+_POLL = 0.25
 
 
 class TorchHandler:
@@ -20,16 +23,22 @@ class TorchHandler:
         self._request = request
 
     def start(self, boot: Sequence[str], verbose: bool) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
+        listener, name = handover.listen()
+        with listener:
             self._process = subprocess.Popen(
                 boot,
-                env={**os.environ, "_TRAMPOLINE_HANDLER": str(theirs.fileno())},
-                pass_fds=[theirs.fileno()],
+                env={**os.environ, "_TRAMPOLINE_HANDLER": name},
                 stdin=subprocess.DEVNULL,
                 stdout=2,
                 stderr=None if verbose else subprocess.DEVNULL,
             )
+            listener.settimeout(_POLL)
+            ours = None
+            while not ours:
+                if self._process.poll() is not None:
+                    raise self._died()
+                with suppress(TimeoutError):
+                    ours = handover.accept(listener)
         ours.settimeout(self._request.timeout)
         self._channel = Channel(ours)
         self._channel.send(self._request)
@@ -47,6 +56,9 @@ class TorchHandler:
         self._process.kill()
         self._process.wait()
 
+    def _died(self) -> LaunchError:
+        return LaunchError(f"the helper for the {self._request.backend} rendezvous died.", "pass -v to see its output")
+
     def _reply(self, kind: type[T]) -> T:
         request = self._request
         name = f"the {request.backend} rendezvous at {request.endpoint}"
@@ -57,7 +69,7 @@ class TorchHandler:
             fix = "start every rank with the same endpoint, id and world size; one must run on the endpoint's host"
             raise LaunchError(cause, fix) from None
         except OSError:
-            raise LaunchError(f"the helper for {name} died.", "pass -v to see its output") from None
+            raise self._died() from None
         if isinstance(reply, TorchError):
             raise LaunchError(reply.text)
         assert isinstance(reply, kind)

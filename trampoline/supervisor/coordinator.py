@@ -4,14 +4,14 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from ..errors import log
+from ..errors import LaunchError, log
 from ..ipc import messages as m
 from ..ipc.loop import Loop
 from ..options import Options
 from ..rendezvous import network
 from ..rendezvous.server import Member
-from . import stacks, state, summary
-from .report import Failure, Report
+from . import init_check, stacks, state, summary
+from .report import Failure, RankRecord, Report
 
 _STACKS_WAIT = 3.0
 _DRAIN = 0.25  # once a task has died of SIGKILL, srun drops what is written just before the last one ends
@@ -34,6 +34,8 @@ class Coordinator:
         self._silent = False
         self._lost_a_node = False
         self._barrier: dict[int, m.PmiBarrier] = {}
+        self._inits: dict[int, m.Initializing] = {}
+        self._first_with: dict[bool, int] = {}  # the first rank with torch, and without
 
     def start(self, watched: bool) -> None:
         self._silent = not watched and len(self._members) == 1  # Python itself says why a lone rank fails
@@ -51,7 +53,15 @@ class Coordinator:
             case m.PhaseChanged(rank, name, hint, seconds, versions):
                 record = ranks[rank]
                 record.phase, record.hint, record.seconds, record.versions = name, hint, seconds, versions
+                if name in ("torch", "program") and self._options.dist_init is None:
+                    self._check_torch(record)
                 return
+            case m.Initializing(rank):
+                self._inits[rank] = message
+                if len(self._inits) == len(ranks):
+                    self._loop.after(init_check.WAIT, partial(self._check_inits, dict(self._inits)))
+            case m.Initialized(rank):
+                self._inits.pop(rank, None)
             case m.RankEnded(rank, end, seconds, stderr):
                 ranks[rank].seconds, ranks[rank].stderr = seconds or ranks[rank].seconds, stderr
                 if not (self._report.failure and self._report.failure.rank == rank):
@@ -70,6 +80,25 @@ class Coordinator:
             case m.TaskExited() if task == self._home:
                 self._broadcast(m.CoordinatorDone())
         self._step(task, message)
+
+    def _check_torch(self, record: RankRecord) -> None:
+        """A rank without torch runs its program, while those that have it would wait for that rank."""
+        has_torch = record.phase == "torch" or "torch" in record.versions
+        if has_torch not in self._first_with and self._members[0].assignment.job.all_python:
+            self._first_with[has_torch] = record.rank
+            if len(self._first_with) == 2:
+                cause = f"its Python has no torch, but that of rank {self._first_with[True]} has."
+                error = LaunchError(cause, "load the same environment on every node, or pass --no-dist-init")
+                self._refuse(self._first_with[False], error)
+
+    def _check_inits(self, calls: dict[int, m.Initializing]) -> None:
+        all_wait = all(self._inits.get(rank) is call for rank, call in calls.items())
+        if all_wait and (found := init_check.mismatch([calls[rank] for rank in sorted(calls)], self._report.ranks)):
+            self._refuse(*found)
+
+    def _refuse(self, rank: int, error: LaunchError) -> None:
+        task = next(task for task, one in enumerate(self._members) if one.assignment.ranks[-1].rank >= rank)
+        self._received(task, m.RankEnded(rank, m.End("problem", error.status, str(error))))
 
     def _enter_barrier(self, task: int, message: m.PmiBarrier) -> None:
         self._barrier[task] = message
@@ -142,7 +171,7 @@ class Coordinator:
             case state.NewAttempt():
                 self._report.next_attempt()
                 self._report.place_ranks(self._members)
-                self._barrier = {}
+                self._barrier, self._inits = {}, {}
                 self._report.save("running")
             case state.CollectStacks():
                 self._collect_stacks(partial(self._step, self._home, state.StacksCollected()))

@@ -13,6 +13,7 @@ from ..ipc.loop import Loop
 from . import stacks
 
 _DUMP_WAIT = 0.5
+_SHUTDOWN = 30.0  # seconds after the program's end that count toward no stall
 _MOST_DUMP = 1 << 16
 _FATAL = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGKILL)
 
@@ -24,6 +25,7 @@ class Rank:
         self._loop, self._send = loop, send
         self.number = number
         self.pid: int | None = None  # None while the template loads
+        self._python: int | None = None  # where a command in between, such as `conda run`, has started it
         self._held: list[int] = []  # signals that came in that time
         self._served: list[int] = []
         self.phase = m.PhaseChanged(number, "python")
@@ -39,6 +41,11 @@ class Rank:
     @property
     def is_alive(self) -> bool:
         return self.exit_code is None
+
+    @property
+    def python_pid(self) -> int:
+        assert self.pid
+        return self._python if self._python and self.pid in linux.lineage(self._python) else self.pid
 
     def born(self, pid: int, boots: bool) -> None:
         self.pid = pid
@@ -79,7 +86,7 @@ class Rank:
     def signal(self, number: int) -> None:
         if self.is_alive and self.pid:
             with suppress(ProcessLookupError):
-                os.kill(self.pid, number)
+                os.kill(self.pid if number == signal.SIGKILL else self.python_pid, number)
         elif self.is_alive and number in _FATAL and signal.getsignal(number) != signal.SIG_IGN:
             self.never_born(m.End("signal", 128 + number))
         else:
@@ -88,12 +95,18 @@ class Rank:
     def exited(self, exit_code: int) -> None:
         self._read_channel()
         self._read_dump()
+        if self._python not in (None, self.pid) and linux.lineage(self._python or 0)[1:2] == [os.getpid()]:
+            self.pid = self._python  # the command in between has died of a signal, and the program may be saving
+            return
+        if self._python not in (None, self.pid):  # gdb exits with 0, and conda has its own status for a signal
+            crash = stacks.crash_signal(self._dump)
+            exit_code = -crash if crash else (self.end and self.end.status) or exit_code
         self.exit_code = 0 if self.abandoned else exit_code
         if self.exit_code < 0:
             detail = stacks.frames(self._dump) if stacks.crash_signal(self._dump) else ""
             end = m.End("signal", 128 - self.exit_code, detail)
         else:  # an MPI library that gives up in MPI_Init may do so with any status
-            end = m.End("exit", self.exit_code or int(bool(self.phase.hint)))
+            end = m.End("exit", self.exit_code or int(self.phase.name == "mpi" and bool(self.phase.hint)))
         if not self.end or self.end.status != end.status:
             self.report(end)
         self.disconnect()
@@ -110,7 +123,7 @@ class Rank:
         self.signal(signal.SIGKILL)
 
     def tick(self, seconds: float) -> None:
-        if self.idle_for is not None and self.pid and linux.stat(self.pid)[:1] not in (["T"], ["t"]):
+        if self.idle_for is not None and self.pid and linux.stat(self.python_pid)[:1] not in (["T"], ["t"]):
             self.idle_for += seconds
 
     def dump_stack(self) -> None:
@@ -126,8 +139,11 @@ class Rank:
 
     def _received(self, message: m.Message) -> None:
         match message:
-            case m.Progress():
-                self.idle_for = 0
+            case m.Progress(is_readable):
+                self.idle_for = 0 if is_readable else None
+                return
+            case m.Forked(pid):
+                self._python = pid
                 return
             case m.MpiStarted():
                 self.started_mpi = True
@@ -137,7 +153,7 @@ class Rank:
             case m.Finalizing():
                 self.finalizing = True
             case m.RankEnded(_, end):
-                self.end = end
+                self.end, self.idle_for = end, None if self.idle_for is None else -_SHUTDOWN
         self._send(message)
 
     def _read_dump(self) -> None:

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from .. import linux
 from ..errors import LaunchError, log
+from ..ipc import handover
 from ..ipc import messages as m
 from ..ipc.channel import Channel
 from ..plan import command as commands
@@ -36,7 +37,7 @@ def connect(spec: RankSpec) -> tuple[RankSpec, Channel, int]:
 
 
 def close_boots_ends(spec: RankSpec) -> None:
-    for fd in filter(None, vars(spec.config.fds).values()):
+    for fd in spec.config.fds.numbers():
         os.close(fd)
 
 
@@ -64,12 +65,17 @@ def execute(spec: RankSpec) -> NoReturn:
     config = enter(spec.config)
     resource.setrlimit(resource.RLIMIT_NOFILE, FILE_LIMITS)
     if not spec.boots:
-        if config.warning and os.environ["LOCAL_RANK"] == "0":
+        if config.warning and os.environ.get("LOCAL_RANK", "0") == "0":
             log(f"warning: {config.warning}")
         drop_run_id_for_lightning(config)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, commands.HELD_SIGNALS)
         commands.execute(spec.argv, spec.command.path)
-    for fd in filter(None, vars(config.fds).values()):
-        os.set_inheritable(fd, True)
+    if spec.command.forks:
+        launchers = config.pmi == "pmi" and os.environ.get("PMI_FD")
+        config = replace(config, fds=replace(config.fds, launchers_pmi=int(launchers) if launchers else None))
+        config = replace(config, handover=handover.offer(config.fds.numbers()) if config.fds.numbers() else None)
+    else:
+        for fd in config.fds.numbers():
+            os.set_inheritable(fd, True)
     os.environ["_TRAMPOLINE_BOOT"] = m.encode(config).decode()
     commands.execute(spec.argv)

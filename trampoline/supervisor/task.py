@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 import socket
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -26,6 +27,8 @@ from .workers import WorkerGroup
 
 if TYPE_CHECKING:
     from .agent import Agent
+
+_HYDRA_LAG = 0.5  # it answers a death by signal with SIGKILL for the other tasks, and mixes that into its status
 
 # Joins the rendezvous once MPI has carried the coordinator's endpoint.
 LateJoin = Callable[[m.Endpoint], tuple[Joined, m.Plan]]
@@ -277,6 +280,8 @@ class Supervisor:
         if self._identity.pmi_fd is not None and ranks[0].started_mpi and not (self._agent and self._agent.serves_pmi):
             _finalize_pmi(self._identity.pmi_fd)
         if status > 128 and 128 - status in codes:
+            if self._identity.launcher in ("hydra", "mvapich"):
+                time.sleep(_HYDRA_LAG)
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the rank's core is the one to keep
             with suppress(OSError):
                 signal.signal(status - 128, signal.SIG_DFL)

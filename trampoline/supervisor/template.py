@@ -28,6 +28,8 @@ def unsafe_reason(specs: Sequence[spawn.RankSpec]) -> str:
         "the command is not a Python program": not first.boots,
         "under --no-dist-init, the program imports torch itself": options.dist_init is False and not options.preload,
         "there is one rank, and no restart": len(specs) == 1 and not (options.max_restarts or options.preload),
+        "a command before Python stays as its parent": any(spec.command.forks for spec in specs),
+        "a command before Python may overrule --bind": options.bind != "none" and first.command.interpreter[1:],
         "the ranks' commands differ": any(spec.command != first.command for spec in specs),
         f"torch reads {' and '.join(differ)} at import, and the ranks' values differ": differ,
         "OpenMP takes its places from the CPUs at import, and --bind gives each rank others": pins,
@@ -58,7 +60,7 @@ class Template:
         """The pid of a new rank, which becomes the supervisor's child. None if there is no template to ask."""
         if self.pid:
             self._channel.socket.settimeout(_FORK_WAIT)
-            self._channel.send(config, [fd for fd in vars(config.fds).values() if fd])
+            self._channel.send(config, config.fds.numbers())
             with suppress(OSError):
                 if isinstance(reply := self._channel.receive_one(), m.Forked):
                     return reply.pid

@@ -1,9 +1,9 @@
 """`trampoline check`: what each node has, what is wrong, and a real all_reduce."""
 
+import importlib.util
 import json
 import os
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -51,9 +51,12 @@ def check(config: BootConfig, plan: Plan, mpi: Mpi, gpu: Any, device: Any, show:
 
 
 def _facts(config: BootConfig, plan: Plan, mpi: Mpi, gpu: Any) -> dict[str, Any]:
-    if config.options.mpi_init is not False:
-        with suppress(LaunchError):
+    mpi_error = ""
+    if config.options.mpi_init is not False and importlib.util.find_spec("mpi4py"):
+        try:
             mpi.load()
+        except LaunchError as error:
+            mpi_error = str(error).replace("MPI is needed, but", "a program that uses mpi4py would stop:")
     paths = loaded(r"libmpi(?:ch|_cray|_gnu\w*|_abi)?")
     module = gpu and torch.get_device_module(gpu)
     return {
@@ -69,6 +72,7 @@ def _facts(config: BootConfig, plan: Plan, mpi: Mpi, gpu: Any) -> dict[str, Any]
         "torch": str(torch.__version__),
         "mpi": mpi.library,
         "libmpi": paths[0] if paths else "",
+        "mpi_error": mpi_error,
         "mpi_fix": mpi.advice() if mpi.library and not mpi.started and config.size > 1 else "",
     }
 
@@ -125,6 +129,11 @@ def warnings(ranks: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
         if len(builds := _by(library, ranks)) > 1:
             where = "; ".join(f"{build or 'none'} on {fold_hosts(_by('host', some))}" for build, some in builds.items())
             yield f"the {library} builds differ: {where}.", "load the same environment on every node"
+    if len(ranks) == 1:
+        fix = "start it under srun or mpirun; a container must keep the launcher's variables (no --cleanenv)"
+        yield "this is a world of one, so nothing between ranks was checked.", fix
+    for error in filter(None, _by("mpi_error", ranks)):
+        yield error.partition("\nfix: ")[::2]
     for fix, some in _by("mpi_fix", ranks).items():
         if fix:
             yield f"{some[0]['mpi']} does not fit this launch, so a program that uses mpi4py would stop.", fix

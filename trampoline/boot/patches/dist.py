@@ -4,31 +4,41 @@ import functools
 import inspect
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
+from urllib.parse import parse_qsl, urlsplit
 
 from ...backends.registry import BackendRegistry
 from ...errors import LaunchError
+from ...ipc.messages import BootConfig, Initialized, Initializing
 from ...options import Options
+from ...rendezvous import network
 from .. import group, torch_compat
 from ..client import SupervisorClient
-from ..mpi import Mpi
+from ..mpi import Mpi, MpiMismatch
+from .guard import guards_init
 
 _ON_A_GPU = ("nccl", "xccl")
+_OF_THE_WORLD = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
 class DistPatches:
     def __init__(
-        self, options: Options, client: SupervisorClient, mpi: Mpi, abort: Callable[[LaunchError], object]
+        self, config: BootConfig, client: SupervisorClient, mpi: Mpi, abort: Callable[[LaunchError], object]
     ) -> None:
-        self._options, self._client = options, client
-        self._registry = BackendRegistry(options, mpi, abort)
+        self._config, self._options, self._client = config, config.options, client
+        self._registry = BackendRegistry(config.options, mpi, abort)
         self._dist: Any = None
         self._real: dict[str, Any] = {}
         self._ours: Any = None  # the wrapper's group, until the program replaces it
         self._overruled: str | None = None  # the program's backend, where --backend won
         self._unusable_reason = ""  # why the wrapper's group cannot work
+        self._is_forked = False
+        self._when_unused: object = None  # the counters of the wrapper's group, until they are seen to differ
+        self._guard: str | None = None  # the line that was told that there is no group
+        self._variables: dict[str, str] = {}
 
     def install(self) -> None:
         dist = self._dist = sys.modules["torch.distributed"]
@@ -37,9 +47,20 @@ class DistPatches:
         self._handle("init_process_group", self._init)
         self._handle("new_group", self._new_group)
         self._handle("get_backend", self._backend)
+        self._answer_guards()
         if self._options.round_robin > 1:
             self._handle("batch_isend_irecv", self._batch)
         os.register_at_fork(after_in_child=self._forked)
+
+    def keep_variables(self) -> None:
+        """Call it as the program gets the wrapper's group."""
+        self._variables = {name: os.environ[name] for name in _OF_THE_WORLD if name in os.environ}
+        self._when_unused = None if self._options.dist_init else torch_compat.use_counters()
+
+    def drop_group(self) -> None:
+        if self._is_still_ours():
+            self._ours = None
+            torch_compat.forget_groups() if self._is_forked else self._dist.destroy_process_group()
 
     def prepare(self, backend: str) -> None:
         self._registry.for_default_group(backend)
@@ -70,7 +91,40 @@ class DistPatches:
     def _is_still_ours(self) -> bool:
         return self._ours is not None and self._ours is self._dist.group.WORLD
 
+    def _answer_guards(self) -> None:
+        """While the wrapper's group is unused, there is none for code that would then make its own."""
+        real, torch = self._dist.is_initialized, sys.modules["torch"]
+
+        def is_initialized() -> bool:
+            return bool(real() and (torch.compiler.is_compiling() or not self._hides_from(sys._getframe(1))))
+
+        is_initialized.__module__, is_initialized.__qualname__ = "torch.distributed", "is_initialized"
+        self._dist.is_initialized = is_initialized
+
+    def _hides_from(self, frame: Any) -> bool:
+        if not (self._when_unused and self._is_still_ours()):
+            return False
+        if not self._is_forked and torch_compat.use_counters() != self._when_unused:
+            self._when_unused = None
+        elif guards_init(frame):
+            self._guard = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+            return True
+        return False
+
     def _init(self, call: dict[str, Any]) -> Any:
+        guard, self._guard, self._when_unused = self._guard, None, None
+        if guard and self._is_still_ours() and not self._is_forked:
+            if refusal := self._refusal(call):
+                os.environ.update(self._variables)
+                return self._client.log_once(
+                    f"warning: the init_process_group behind {guard} asks for {refusal}, so the wrapper's group "
+                    "stays.\nfix: to have that call run, pass --no-dist-init"
+                )
+            if self._changes_nothing(call):
+                return None
+            if call.get("store") is None:  # its own address has never had to work under the wrapper
+                store = self._dist.PrefixStore("guarded", torch_compat.default_store())
+                call.update(store=store, init_method=None, rank=self._config.rank, world_size=self._config.size)
         asked = str(call.get("backend") or "").lower()
         backend = self._options.backend or asked
         if asked and asked != backend:
@@ -93,9 +147,39 @@ class DistPatches:
                 raise LaunchError(self._unusable_reason)
             if self._dist.get_backend() == "smddp" and backend in ("", "smddp"):
                 return None  # it cannot be started a second time
-            self._ours = None
-            self._dist.destroy_process_group()
-        return self._real["init_process_group"](**self._adjusted(call))
+            self.drop_group()
+        with self._announced(call):
+            return self._real["init_process_group"](**self._adjusted(call))
+
+    def _refusal(self, call: dict[str, Any]) -> str:
+        """What a guarded call asks for that would break a job which runs while the call is skipped."""
+        backend = self._options.backend or str(call.get("backend") or "").lower()
+        try:
+            if backend:
+                self._registry.resolve(backend)
+        except (LaunchError, MpiMismatch):
+            return f"the backend {backend}, which is not available"
+        if backend != "mpi" and _world_of(call) != (str(self._config.rank), str(self._config.size)):
+            return "another rank or world size"
+        return ""
+
+    def _changes_nothing(self, call: dict[str, Any]) -> bool:
+        same_backend = str(call.get("backend") or "").lower() in ("", self._dist.get_backend())
+        return same_backend and all(call.get(name) is None for name in ("timeout", "store", "device_id", "pg_options"))
+
+    @contextmanager
+    def _announced(self, call: dict[str, Any]) -> Iterator[None]:
+        """The coordinator compares where the ranks wait for each other."""
+        config, method = self._config, urlsplit(call.get("init_method") or "env://")
+        in_world = _world_of(call) == (str(config.rank), str(config.size)) and config.size > 1
+        with suppress(KeyError, ValueError):
+            if in_world and call.get("store") is None and method.scheme in ("env", "tcp"):
+                host, port = method.hostname or os.environ["MASTER_ADDR"], method.port or os.environ["MASTER_PORT"]
+                self._client.send(Initializing(config.rank, host[:200], int(port), network.is_local(host)))
+        try:
+            yield
+        finally:
+            self._client.send(Initialized(config.rank))
 
     def _new_group(self, call: dict[str, Any]) -> Any:
         if asked := str(call.get("backend") or "").lower():
@@ -134,25 +218,31 @@ class DistPatches:
         return self._real["batch_isend_irecv"](list(map(on_first_member, call["p2p_op_list"])))
 
     def _adjusted(self, call: dict[str, Any]) -> dict[str, Any]:
-        if call.get("timeout") is None and self._options.timeout != Options.timeout:
-            call["timeout"] = timedelta(seconds=self._options.timeout)
+        if "timeout" in self._options.typed or self._config.tool:
+            typed = timedelta(seconds=self._options.timeout)
+            if call.get("timeout") in (None, timedelta(seconds=Options.timeout)):  # frameworks pass torch's default
+                call["timeout"] = typed
+            elif call["timeout"] != typed:
+                self._client.log_once(
+                    f"the program asks for a timeout of {call['timeout']}, which overrules --timeout."
+                )
         if call.get("backend") != self._registry.public(call.get("backend")):
             call.pop("device_id", None)  # torch binds only its own groups to a device
         return call
 
     def _forked(self) -> None:
-        """A child forgets the wrapper's group. A loader worker keeps it: datasets shard by `get_rank()`."""
-        if not self._is_still_ours():
-            return
-        torch_compat.leak_groups(*group.stores)
-        frame: Any = sys._getframe()
-        while frame:
-            if frame.f_globals.get("__name__", "").startswith(("torch.utils.data.", "torchdata.")):
-                break
-            frame = frame.f_back
-        self._ours = None
-        if not frame:
-            torch_compat.forget_groups()
+        """As in torch, a child knows its parent's rank. It may also make a group of its own."""
+        if self._is_still_ours():
+            torch_compat.leak_groups(*group.stores)
+            self._is_forked, self._when_unused, self._guard = True, True, None
+
+
+def _world_of(call: dict[str, Any]) -> tuple[str, ...]:
+    """The rank and world size that a call asks for: by argument, in its URL, or through the variables."""
+    query = dict(parse_qsl(urlsplit(call.get("init_method") or "").query))
+    given = {name: value for name in ("rank", "world_size") if (value := call.get(name)) not in (None, -1)}
+    found = {name: os.environ.get(name.upper(), "") for name in ("rank", "world_size")} | query | given
+    return str(found["rank"]).strip(), str(found["world_size"]).strip()
 
 
 def _by_keyword(real: Callable[..., Any], handler: Callable[[dict[str, Any]], Any]) -> Callable[..., Any]:

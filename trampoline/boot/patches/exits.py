@@ -8,23 +8,26 @@ from typing import Any, NoReturn
 real_exit = os._exit
 
 
-def install(finalize: Callable[[], None], disconnect: Callable[[], None]) -> None:
-    pid = os.getpid()
+def install(before_exit: Callable[[int], None], before_exec: Callable[[], dict[str, str]]) -> None:
+    """`before_exec` returns variables for the next program."""
+    pid, real_execv, real_execve = os.getpid(), os.execv, os.execve
 
     def _exit(status: int) -> NoReturn:
         if os.getpid() == pid:
-            (disconnect if status & 0xFF else finalize)()
+            before_exit(status)
         real_exit(status)
 
-    def finalizing(real_exec: Callable[..., NoReturn]) -> Any:
-        def execute(path: Any, *rest: Any, **named: Any) -> NoReturn:
-            if os.getpid() == pid and _is_runnable(path):
-                finalize()
-            real_exec(path, *rest, **named)
+    def prepare(path: Any) -> dict[str, str]:
+        return before_exec() if os.getpid() == pid and _is_runnable(path) else {}
 
-        return execute
+    def execv(path: Any, argv: Any, /) -> NoReturn:
+        os.environ.update(prepare(path))
+        real_execv(path, argv)
 
-    os._exit, os.execv, os.execve = _exit, finalizing(os.execv), finalizing(os.execve)
+    def execve(path: Any, argv: Any, env: Any) -> NoReturn:
+        real_execve(path, argv, {**env, **prepare(path)})
+
+    os._exit, os.execv, os.execve = _exit, execv, execve
 
 
 def _is_runnable(path: Any) -> bool:

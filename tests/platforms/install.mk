@@ -1,0 +1,60 @@
+# What the tests in tests/platforms run on. Each is a directory of .envs, and is complete once it has `installed`.
+
+PLATFORMS := frameworks prefixes intel mvapich apptainer ray sagemaker trixie oldest newest
+
+conda = micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge
+# An environment that also sees .venv's torch and wrapper.
+overlay = $(PYTHON) -m venv $(@D) && \
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+	>$$(echo $(@D)/lib/*/site-packages)/base.pth && $(@D)/bin/pip install --quiet
+apt = DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends
+
+.envs/frameworks/installed: | .venv/installed-for-tests
+	$(overlay) accelerate deepspeed hydra-core lightning submitit transformers
+	touch $@
+
+.envs/prefixes/installed:
+	$(conda) conda numactl pixi uv
+	touch $@
+
+.envs/intel/installed:
+	$(PYTHON) -m venv $(@D) && $(@D)/bin/pip install --quiet impi-rt
+	touch $@
+
+.envs/mvapich/installed:
+	$(conda) mvapich
+	ln -sf libmpi.so $(@D)/lib/libmpi.so.12 # the name that mpi4py's wheel asks for
+	touch $@
+
+.envs/apptainer/installed:
+	$(conda) apptainer
+	touch $@
+
+# Later releases of Ray ask clouds' metadata servers even with statistics off.
+.envs/ray/installed: | .venv/installed-for-tests
+	$(overlay) 'ray[default]==2.40.0' torchx==0.7.0 'click<8.2' 'setuptools<80'
+	# It finds its own address by a route to a public one. Aim that, and its look for TPUs, at the test cluster.
+	sed -i 's/8\.8\.8\.8\|metadata\.google\.internal/10.77.0.1/' \
+		$(@D)/lib/*/site-packages/ray/_private/services.py $(@D)/lib/*/site-packages/ray/_private/accelerators/tpu.py
+	touch $@
+
+.envs/sagemaker/installed: | .venv/installed-for-tests
+	$(overlay) sagemaker-training
+	touch $@
+
+# Debian 13, for Slurm 24.11 and for a torch with its own mpi backend and no libuv.
+.envs/trixie/installed:
+	$(apt) debootstrap debian-archive-keyring
+	debootstrap --variant=minbase trixie $(@D) >/dev/null
+	printf '#!/bin/sh\nexit 101\n' | install /dev/stdin $(@D)/usr/sbin/policy-rc.d # starts no daemon
+	chroot $(@D) env $(apt) slurmd slurmctld slurm-client iproute2 procps hostname openmpi-bin \
+		python3-torch python3-mpi4py python3-click >/dev/null
+	touch $@
+
+.envs/oldest/installed:
+	$(conda) python=3.10 'pytorch-cpu=2.8' 'libblas=*=*openblas' numpy click=8.1 mpi4py mpich
+	touch $@
+
+.envs/newest/installed:
+	$(conda) python=3.14 pytorch-cpu 'libblas=*=*openblas' numpy click mpi4py mpich
+	touch $@

@@ -1,0 +1,39 @@
+"""Training frameworks, unchanged and with default options, on two nodes."""
+
+import pytest
+from harness import BIN, platform
+
+
+def run(cluster, script):
+    cluster.use("frameworks")
+    return cluster.run(f"export PATH={platform('frameworks')}/bin:$PATH; {script}", 600).ok()
+
+
+def check(result, ranks):
+    assert result.column("rank") == list(range(ranks)) and result.column("size") == [ranks] * ranks, result.err
+    assert result.column("timeout") == [7200] * ranks and len(set(map(str, result.column("weights")))) == 1
+
+
+@pytest.mark.parametrize("name", ["accelerate", "trainer", "fabric 2 1", "lightning 2 1", "deepspeed", "hydra"])
+def test_under_srun(cluster, name):
+    result = run(cluster, f"srun -N2 --ntasks-per-node=1 trampoline -- python p.py {name}")
+    check(result, 2)
+    assert not result.said
+
+
+@pytest.mark.parametrize("name", ["fabric", "lightning"])
+def test_lightning_starts_its_own_workers(cluster, name):
+    """Lightning leaves Slurm's variables alone in a job named bash."""
+    check(run(cluster, f"srun -N2 -n2 -J bash trampoline -- python p.py {name} 2 2"), 4)
+
+
+def test_submitit(cluster):
+    check(run(cluster, "python p.py submitit"), 2)
+
+
+def test_accelerates_own_launcher(cluster):
+    launch = f"{BIN}/torchrun --nnodes 2 --rdzv-backend c10d --rdzv-endpoint n01 --no-python python p.py accelerate"
+    result = run(cluster, f"srun -N2 -n2 trampoline -- {launch}")
+    check(result, 2)
+    alone = run(cluster, "trampoline -- accelerate launch --cpu --no_python printenv ACCELERATE_USE_CPU")
+    assert "True" in alone.out and alone.said.count("starts its own ranks") == 1

@@ -1,0 +1,25 @@
+"""Kubernetes: an indexed Job, or a JobSet of them. A pod is told only its index within its own Job."""
+
+import re
+import socket
+from dataclasses import replace
+
+from .identity import Identity
+from .process import Context
+
+
+def refine(identity: Identity, context: Context) -> Identity:
+    # Behind a headless Service, pod 3 is "train-3.workers.default.svc.cluster.local".
+    # In a JobSet, pod 3 of replica 1 is "train-workers-1-3.train.default.svc.cluster.local".
+    name, dot, domain = socket.getfqdn(context.host).partition(".")
+    job, _, index = name.rpartition("-")
+    if index != str(identity.rank):  # under hostNetwork, the name is the node's
+        return identity
+    replica = re.fullmatch(r"(.+)-(\d+)", job)
+    in_jobset = replica and domain and replica[1].startswith(f"{domain.partition('.')[0]}-")
+    first = f"{replica[1]}-0-0" if replica and in_jobset else f"{job}-0"
+    master = identity.coordinator_host or first + dot + domain
+    if replica and int(replica[2]) and master.partition(".")[0] == f"{replica[1]}-0-0":
+        # The pod cannot know how many come before it. Any rank but 0 will do until the rendezvous has counted.
+        identity = replace(identity, rank=identity.size - 1, order=(int(replica[2]), int(index)))
+    return replace(identity, coordinator_host=master)
