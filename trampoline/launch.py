@@ -38,6 +38,7 @@ def launch(typed: Options, argv: list[str], tool: Tool | None) -> NoReturn:
         refuse(error, typed, json_failures)
     error_file = os.environ.get("TORCHELASTIC_ERROR_FILE") if options.nproc_per_node else None
     report = Report(identity.launcher, identity.size, _STARTED, options.report, json_failures, error_file)
+    report.program, report.step = tool.name if tool else command.name, identity.step
 
     rendezvous = Rendezvous(identity, options, request, report.fail_rendezvous)
     joined = None  # under --rdzv-backend mpi, the rank has to start MPI first
@@ -54,7 +55,8 @@ def launch(typed: Options, argv: list[str], tool: Tool | None) -> NoReturn:
     asked = joined.assignment.job.watch_any_command if joined else bool(options.watch)
     watches = asked or (boots and options.watch is not False)
     if not identity.rank:
-        log("\n".join(f"warning: {text}" for text in unheeded.warnings(options, command, boots, watches)))
+        size = joined.assignment.job.world_size if joined else identity.size
+        log("\n".join(f"warning: {text}" for text in unheeded.warnings(options, command, boots, watches, size)))
     if options.verbose:
         log(f"rank {identity.rank}: rendezvous took {time.time() - _STARTED:.3f} s, on {identity.node}")
     if options.dry_run:

@@ -54,6 +54,8 @@ class Options:
     tee: Mapping[str, int] | None = None
     local_ranks_filter: str | None = None  # "0-1,8"
     show_ranks: str | None = None
+    wrap: Sequence[str] = ()
+    wrap_ranks: str | None = None
     warnings: Sequence[str] = ()  # about the command line
     typed: Sequence[str] = ()  # the fields that the user has set
 

@@ -26,7 +26,8 @@ def test_conformance(cluster, name, backend, more):
 
 def test_the_mpi_backend_has_a_timeout(cluster):
     cluster.program(f"{TORCH}time.sleep(100) if RANK else dist.barrier()")
-    srun(cluster, "mpich", "--backend mpi --timeout 2 --grace 0 python p.py").refused("rank 0", "within 2 s")
+    result = srun(cluster, "mpich", "--backend mpi --timeout 2 --grace 0 python p.py")
+    assert result.status == 1 and "ranks 1-2 on n[01-02] never came to barrier" in result.said
 
 
 @pytest.mark.parametrize("backend", ["ucc", "mpi"])

@@ -48,7 +48,8 @@ def test_a_jobset_with_several_replicas(cluster):
     result = cluster.run("""
         for pod in 1-1 0-0 1-0 0-1; do
             node=n0$((${pod%-*} + 1))
-            echo "10.77.0.1${node#n0} js-w-$pod.js.default.svc js-w-$pod" | tee -a $CLUSTER_DIR/hosts.n0? >/dev/null
+            ip -n $node address add 10.77.0.2${pod/-/}/24 dev eth0
+            echo "10.77.0.2${pod/-/} js-w-$pod.js.default.svc js-w-$pod" | tee -a $CLUSTER_DIR/hosts.n0? >/dev/null
             on $node sh -c "hostname js-w-$pod; JOB_COMPLETION_INDEX=${pod#*-} trampoline --world-size 4 python p.py" &
         done
         wait

@@ -45,7 +45,7 @@ SMDDP = "smdistributed/dataparallel/torch/torch_smddp.py"
 
 def test_smddp_is_the_default_under_its_launcher(job):
     job.write(SMDDP, plugin("smddp"))
-    job.program(ALL_REDUCE)
+    job.program(ALL_REDUCE.replace('"gloo"', ""))
     marker = {"SMDATAPARALLEL_USE_SINGLENODE": "1"}
     assert job.run("mpiexec -n 2 trampoline python p.py", **marker).quiet().column("backend") == ["smddp"] * 2
     job.run("trampoline --round-robin 2 python p.py", **marker).refused("no second group")
@@ -83,7 +83,7 @@ def test_device_map(job):
     job.program(ALL_REDUCE)
     result = job.run("mpiexec -n 2 trampoline --backend 'CPU:gloo, cuda:gloo' python p.py").quiet()
     assert result.column("total") == [3, 3] and result.column("backend") == ["cpu:gloo,cuda:gloo"] * 2
-    job.run("trampoline --backend cpu:mpi,cuda:gloo python p.py").refused("device map")
+    job.run("trampoline --backend cpu:mpi,cuda:nccl python p.py").refused("'nccl' is not available")
 
 
 @pytest.mark.parametrize(

@@ -16,11 +16,11 @@ def test_as_under_plain_python(job, way):
     job.use("ordinary")
     plain = job.run(f"python p.py {way}")
     for start, ranks in STARTS.items():
-        if "mpiexec" in start:  # it leaves descriptors of its own open, and a rank that closes them is ended
+        if "mpiexec" in start:  # it has its own signal handlers and limits
             plain = job.run(f"mpiexec -n 1 python p.py {way}")
         wrapped = job.run(f"{start} p.py {way}", 240)
         assert wrapped.status == plain.status, wrapped.err
         if ranks == 1:
             assert (wrapped.out, wrapped.err) == (plain.out, plain.err)
         assert characters(wrapped.out) == characters(plain.out * ranks), (start, wrapped.out, plain.out)
-        assert plain.err.rpartition("Traceback")[2][-15:] in wrapped.err and bool(wrapped.err) == bool(plain.status)
+        assert plain.err[-15:] in wrapped.err and (plain.status or not wrapped.err)

@@ -1,7 +1,7 @@
 """Training frameworks, unchanged and with default options, on two nodes."""
 
 import pytest
-from harness import BIN, platform
+from harness import platform
 
 
 def run(cluster, script):
@@ -32,8 +32,7 @@ def test_submitit(cluster):
 
 
 def test_accelerates_own_launcher(cluster):
-    launch = f"{BIN}/torchrun --nnodes 2 --rdzv-backend c10d --rdzv-endpoint n01 --no-python python p.py accelerate"
-    result = run(cluster, f"srun -N2 -n2 trampoline -- {launch}")
-    check(result, 2)
-    alone = run(cluster, "trampoline -- accelerate launch --cpu --no_python printenv ACCELERATE_USE_CPU")
-    assert "True" in alone.out and alone.said.count("starts its own ranks") == 1
+    cluster.write("show.sh", "env | grep -v '^_' | sort")
+    line = "accelerate launch --cpu --no_python sh show.sh"
+    wrapped = run(cluster, f"{line} >alone; trampoline -- {line}")
+    assert wrapped.out == cluster.read("alone") and wrapped.said.count("starts its own ranks") == 1

@@ -1,5 +1,6 @@
 """A few steps under the framework that the first argument names, written as its manual would. Shows what they got."""
 
+import contextlib
 import sys
 from datetime import timedelta
 
@@ -23,6 +24,8 @@ def report(model):
     timeout = dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout
     weights = [parameter.tolist() for parameter in model.parameters()]
     show(rank=dist.get_rank(), size=dist.get_world_size(), timeout=timeout.seconds, weights=weights)
+    dist.barrier()
+    dist.destroy_process_group()
 
 
 def accelerate():
@@ -42,15 +45,15 @@ def trainer():
 
     arguments = TrainingArguments("out", use_cpu=True, ddp_backend="gloo", ddp_timeout=TIMEOUT.seconds, max_steps=2)
     trainer = Trainer(Model(), arguments, train_dataset=DATA)
-    trainer.train()
-    print()
+    with contextlib.redirect_stdout(sys.stderr):
+        trainer.train()
     report(trainer.model)
 
 
 def fabric(nodes, devices):
     from lightning.fabric import Fabric, strategies
 
-    fabric = Fabric("cpu", strategies.DDPStrategy(timeout=TIMEOUT), int(devices), int(nodes))
+    fabric = Fabric(strategy=strategies.DDPStrategy(timeout=TIMEOUT), devices=int(devices), num_nodes=int(nodes))
     fabric.launch()
     model = Model()
     model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), 0.01))
@@ -97,6 +100,7 @@ def by_hand(_=None):
 def hydra():
     import hydra
 
+    del sys.argv[1:]
     hydra.main(version_base=None)(by_hand)()
 
 
@@ -111,5 +115,4 @@ def submitit():
 
 
 if __name__ == "__main__":
-    name, arguments, sys.argv[1:] = sys.argv[1], sys.argv[2:], []
-    globals()[name](*arguments)
+    globals()[sys.argv[1]](*sys.argv[2:])

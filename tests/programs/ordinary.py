@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
 import psutil
 import torch
@@ -53,7 +54,7 @@ def loaders():
 
 
 def process():
-    child = subprocess.run(["sh", "-c", "ls /proc/self/fd; grep SigBlk /proc/self/status"], close_fds=False, stdout=-1)
+    child = subprocess.run(["sh", "-c", "ls /proc/self/fd; grep SigBlk /proc/self/status"], capture_output=True)
     print(child.stdout, psutil.Process().children(), threading.enumerate()[1:], sys.argv, sys.path, os.getcwd())
     print([signal.getsignal(number) for number in range(1, 32)], signal.pthread_sigmask(signal.SIG_BLOCK, []))
     print(resource.getrlimit(resource.RLIMIT_NOFILE), os.sched_getaffinity(0), sys.getrecursionlimit())
@@ -78,8 +79,8 @@ def closed_descriptors():
     with open(f"own-{os.getpid()}", "w+") as file:
         file.write("mine")
         file.seek(0)
-        print(file.fileno(), file.read(), flush=True)
-    os._exit(0)
+        time.sleep(0.5)
+        print(file.read())
 
 
 def compiled():

@@ -113,3 +113,12 @@ def test_stacks_on_request(cluster, ask):
         wait_for err; touch told; wait $!; status=$?; cat err >&2; exit $status
     """)
     assert result.ok().said.count("rank 1 is in odd; ranks 0,2 are in usual") == 1
+
+
+def test_no_stall_where_progress_cannot_be_read(job):
+    job.program("""
+        import torch
+        del torch._C._distributed_c10d.ProcessGroup._get_sequence_number_for_group
+        time.sleep(6)
+    """)
+    assert job.run("mpiexec -n 2 trampoline --stall-timeout 2 python p.py").ok().said.count("cannot be read") == 1

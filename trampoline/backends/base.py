@@ -1,6 +1,10 @@
 """What a process group written in Python owes torch."""
 
+from types import FunctionType
+
 import torch.distributed as dist
+
+from ..boot import torch_compat
 
 # torch renamed several of these in 2.13, and calls whichever name it knows.
 COLLECTIVES = """
@@ -14,16 +18,25 @@ COLLECTIVES = """
 TRANSFERS = ("send", "recv", "recv_anysource")
 
 
+class BadCall(ValueError, RuntimeError):
+    """torch's own backends raise one or the other."""
+
+
+def _hide_methods(cls: type) -> None:
+    for method in vars(cls).values():
+        if isinstance(method, FunctionType):
+            torch_compat.hide_from_dynamo(method)
+
+
 class PythonGroup(dist.ProcessGroup):
     """torch keeps a group's names in its native backends, and this kind of group has none."""
+
+    def __init_subclass__(cls) -> None:
+        _hide_methods(cls)
 
     def __init__(self, backend: str, rank: int, size: int) -> None:
         super().__init__(rank, size)
         self._backend, self._name, self._description = backend, "", ""
-
-    def completed(self) -> int:
-        """Counts collectives, for --stall-timeout."""
-        return 0
 
     def getBackendName(self) -> str:
         return self._backend
@@ -39,3 +52,6 @@ class PythonGroup(dist.ProcessGroup):
 
     def setGroupDesc(self, description: str) -> None:
         self._description = description
+
+
+_hide_methods(PythonGroup)

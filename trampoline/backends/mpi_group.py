@@ -1,19 +1,22 @@
 """torch's ProcessGroup interface over mpi4py."""
 
+import os
 from collections.abc import Callable
 from contextlib import nullcontext
 from datetime import timedelta
-from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd import profiler
+from torch.distributed import AllreduceOptions
 
 from ..errors import LaunchError
-from .base import PythonGroup
-from .mpi_tensors import Collectives
-from .transfer import Transfer
+from .base import BadCall, PythonGroup
+from .mpi_collectives import Collectives
+from .transfer import Transfer, Transfers
 from .work import Runner
 
 Tensors = list[Tensor]
@@ -34,93 +37,109 @@ def create(
     if size > world.size:
         cause = f"the {backend} backend needs {size} MPI ranks, but MPI sees {world.size}."
         raise LaunchError(cause, "start the job with srun --mpi=... or the mpirun of mpi4py's library")
+    # The wait for a late member is in the store, which has a timeout. An earlier group may have had the same keys.
+    use, place = divmod(store.add("arrived", 1) - 1, size)
+    store.set(f"{use}/{rank}", str(world.rank))
+    if place == size - 1:
+        store.set(f"{use}/all", "")
+    store.wait([f"{use}/all"], timeout)
     if size == world.size:
         pairs = world.Split(0, rank)
     else:
-        store.set(str(rank), str(world.rank))
         everyone = world.Get_group()
-        members = everyone.Incl([int(store.get(str(other))) for other in range(size)])
+        members = everyone.Incl([int(store.get(f"{use}/{other}")) for other in range(size)])
         pairs = world.Create_group(members)
         members.Free()
         everyone.Free()
     pairs.Set_errhandler(module.ERRORS_RETURN)
     with (scope or nullcontext)():
-        collectives = Collectives(module, pairs.Dup())
-    runner = Runner(timeout, module.Query_thread() == module.THREAD_MULTIPLE, abort)
-    return MpiGroup(backend, collectives, pairs, runner)
+        comm = pairs.Dup()
+    runner = Runner(backend, module, comm, timeout, abort)
+    return MpiGroup(backend, Collectives(module, comm, runner.agreement), pairs, runner)
 
 
 class MpiGroup(PythonGroup):
-    """Collectives and the program's sends each have a communicator, so neither can match the other's messages."""
+    """Collectives and the program's sends each have a communicator, so neither can match the other's messages.
+
+    Each collective takes torch's two forms: lists of tensors with options, or single tensors with plain values.
+    """
 
     def __init__(self, backend: str, collectives: Collectives, pairs: Any, runner: Runner) -> None:
         super().__init__(backend, collectives.rank, collectives.size)
-        self._ops, self._pairs, self._runner = collectives, pairs, runner
-        self._run = runner.run
-        self._transfers: list[Transfer] = []  # MPI uses their memory, whether or not the program keeps them
+        self._ops, self._pairs, self.runner, self._run = collectives, pairs, runner, runner.run
+        self.transfers = Transfers(collectives.mpi, pairs, lambda: runner.timeout)
+        self._pid = os.getpid()
 
-    def completed(self) -> int:
-        return self._runner.completed
+    def allreduce(self, tensors: Any, opts: Any = None, *rest: Any, **named: Any) -> Any:
+        if type(opts) is not AllreduceOptions:
+            tensors, opts = _listed(tensors), _options(opts, *rest, **named)
+        return self._run("all_reduce", opts, tensors, self._ops.all_reduce, tensors, opts.reduceOp)
 
-    def _get_backend(self, device: Any) -> Any:
-        """torch asks this for optional features, as in batch_isend_irecv."""
-        return SimpleNamespace(supports_coalescing=False, supports_splitting=False)
+    def allreduce_coalesced(self, tensors: Tensors, *rest: Any, **named: Any) -> Any:
+        opts = _options(*rest, **named)
+        return self._each(
+            "all_reduce", opts, tensors, self._ops.all_reduce, [([one], opts.reduceOp) for one in tensors]
+        )
 
-    def allreduce(self, tensors: Tensors, opts: Any = None) -> Any:
-        opts = opts or dist.AllreduceOptions()
-        return self._run(opts.asyncOp, tensors, self._ops.all_reduce, _only(tensors), opts.reduceOp)
+    def reduce(self, tensors: Any, *rest: Any, **named: Any) -> Any:
+        tensors, opts = _listed(tensors), _options(*rest, **named)
+        return self._run("reduce", opts, tensors, self._ops.reduce, tensors, opts.reduceOp, opts.rootRank)
 
-    def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> Any:
-        return self._each(opts, tensors, self._ops.all_reduce, [(one, opts.reduceOp) for one in tensors])
+    def broadcast(self, tensors: Any, *rest: Any, **named: Any) -> Any:
+        tensors, opts = _listed(tensors), _options(*rest, **named)
+        return self._run("broadcast", opts, tensors, self._ops.broadcast, tensors, opts.rootRank)
 
-    def reduce(self, tensors: Tensors, opts: Any) -> Any:
-        return self._run(opts.asyncOp, tensors, self._ops.all_reduce, _only(tensors), opts.reduceOp, opts.rootRank)
+    def allgather(self, output_tensors: Any, input_tensors: Any, *rest: Any, **named: Any) -> Any:
+        lists, opts = _nested(output_tensors), _options(*rest, **named)
+        return self._run("all_gather", opts, sum(lists, []), self._ops.all_gather, lists, _listed(input_tensors))
 
-    def broadcast(self, tensors: Tensors, opts: Any) -> Any:
-        return self._run(opts.asyncOp, tensors, self._ops.broadcast, _only(tensors), opts.rootRank)
+    def allgather_coalesced(self, outputs: list[Tensors], tensors: Tensors, *rest: Any, **named: Any) -> Any:
+        calls = [([[ranks[index] for ranks in outputs]], [tensor]) for index, tensor in enumerate(tensors)]
+        return self._each("all_gather", _options(*rest, **named), sum(outputs, []), self._ops.all_gather, calls)
 
-    def allgather(self, outputs: list[Tensors], tensors: Tensors, opts: Any = None) -> Any:
-        return self._run(_is_async(opts), outputs[0], self._ops.all_gather_list, _only(outputs), _only(tensors))
+    def all_gather_single(self, output: Tensor, input: Tensor, *rest: Any, **named: Any) -> Any:
+        return self._run("all_gather", _options(*rest, **named), [output], self._ops.all_gather_single, output, input)
 
-    def allgather_coalesced(self, outputs: list[Tensors], tensors: Tensors, opts: Any = None) -> Any:
-        calls = [([ranks[index] for ranks in outputs], tensor) for index, tensor in enumerate(tensors)]
-        return self._each(opts, sum(outputs, []), self._ops.all_gather_list, calls)
+    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, *rest: Any, **named: Any) -> Any:
+        calls = list(zip(outputs, inputs, strict=True))
+        return self._each("all_gather", _options(*rest, **named), outputs, self._ops.all_gather_single, calls)
 
-    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Any:
-        return self._run(_is_async(opts), [output], self._ops.all_gather, output, tensor)
+    def reduce_scatter(self, output_tensors: Any, input_tensors: Any, *rest: Any, **named: Any) -> Any:
+        outputs, lists, opts = _listed(output_tensors), _nested(input_tensors), _options(*rest, **named)
+        return self._run("reduce_scatter", opts, outputs, self._ops.reduce_scatter, outputs, lists, opts.reduceOp)
 
-    def all_gather_single_coalesced(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> Any:
-        return self._each(opts, outputs, self._ops.all_gather, list(zip(outputs, tensors, strict=True)))
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, *rest: Any, **named: Any) -> Any:
+        opts = _options(*rest, **named)
+        return self._run(
+            "reduce_scatter", opts, [output], self._ops.reduce_scatter_single, output, input, opts.reduceOp
+        )
 
-    def reduce_scatter(self, outputs: Tensors, parts: list[Tensors], opts: Any) -> Any:
-        return self._run(opts.asyncOp, outputs, self._ops.reduce_scatter, _only(outputs), _only(parts), opts.reduceOp)
+    def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, *rest: Any, **named: Any) -> Any:
+        opts = _options(*rest, **named)
+        calls = [(output, tensor, opts.reduceOp) for output, tensor in zip(outputs, inputs, strict=True)]
+        return self._each("reduce_scatter", opts, outputs, self._ops.reduce_scatter_single, calls)
 
-    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Any:
-        return self._run(opts.asyncOp, [output], self._ops.reduce_scatter, output, tensor, opts.reduceOp)
+    def gather(self, output_tensors: Any, input_tensors: Any, *rest: Any, **named: Any) -> Any:
+        lists, opts = _nested(output_tensors), _options(*rest, **named)
+        return self._run("gather", opts, sum(lists, []), self._ops.gather, lists, _listed(input_tensors), opts.rootRank)
 
-    def reduce_scatter_single_coalesced(self, outputs: Tensors, tensors: Tensors, opts: Any) -> Any:
-        calls = [(output, tensor, opts.reduceOp) for output, tensor in zip(outputs, tensors, strict=True)]
-        return self._each(opts, outputs, self._ops.reduce_scatter, calls)
+    def gather_single(self, output: Tensor, input: Tensor, *rest: Any, **named: Any) -> Any:
+        opts = _options(*rest, **named)
+        return self._run("gather", opts, [output], self._ops.gather_single, output, input, opts.rootRank)
 
-    def gather(self, outputs: list[Tensors], tensors: Tensors, opts: Any) -> Any:
-        receives = _only(outputs) if opts.rootRank == self._ops.rank else {}
-        return self._run(opts.asyncOp, list(receives), self._ops.exchange, {opts.rootRank: _only(tensors)}, receives)
+    def scatter(self, output_tensors: Any, input_tensors: Any, *rest: Any, **named: Any) -> Any:
+        outputs, opts = _listed(output_tensors), _options(*rest, **named)
+        return self._run("scatter", opts, outputs, self._ops.scatter, outputs, _nested(input_tensors), opts.rootRank)
 
-    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Any:
-        parts = list(self._ops.split(output)) if opts.rootRank == self._ops.rank else []
-        return self.gather([parts], [tensor], opts)
-
-    def scatter(self, outputs: Tensors, parts: list[Tensors], opts: Any) -> Any:
-        sends = _only(parts) if opts.rootRank == self._ops.rank else {}
-        return self._run(opts.asyncOp, outputs, self._ops.exchange, sends, {opts.rootRank: _only(outputs)})
-
-    def alltoall(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> Any:
-        return self._run(_is_async(opts), outputs, self._ops.exchange, tensors, outputs)
+    def alltoall(self, output_tensors: Tensors, input_tensors: Tensors, *rest: Any, **named: Any) -> Any:
+        outputs, opts = list(output_tensors), _options(*rest, **named)
+        return self._run("all_to_all", opts, outputs, self._ops.all_to_all, outputs, list(input_tensors))
 
     def all_to_all_single(
-        self, output: Tensor, tensor: Tensor, output_rows: list[int], input_rows: list[int], opts: Any = None
+        self, output: Tensor, input: Tensor, output_split_sizes: Any, input_split_sizes: Any, *rest: Any, **named: Any
     ) -> Any:
-        return self._run(_is_async(opts), [output], self._ops.all_to_all, output, tensor, output_rows, input_rows)
+        call = self._ops.all_to_all_single, output, input, list(output_split_sizes), list(input_split_sizes)
+        return self._run("all_to_all", _options(*rest, **named), [output], *call)
 
     # The names that torch used before 2.13.
     _allgather_base = all_gather_single
@@ -129,47 +148,78 @@ class MpiGroup(PythonGroup):
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
-    def barrier(self, opts: Any = None) -> Any:
-        return self._run(_is_async(opts), [], self._ops.comm.Barrier)
+    def barrier(self, *rest: Any, **named: Any) -> Any:
+        return self._run("barrier", _options(*rest, **named), [], self._ops.barrier)
 
-    def send(self, tensors: Tensors, peer: int, tag: int) -> Transfer:
-        return self._transfer(partial(self._ops.post, self._pairs.Isend, peer=peer, tag=tag), tensors, False)
+    def send(self, tensors: Tensors, dstRank: int, tag: int) -> Transfer:
+        return self._transfer("send", self.transfers.send, tensors, dstRank, tag)
 
-    def recv(self, tensors: Tensors, peer: int, tag: int) -> Transfer:
-        return self._transfer(partial(self._ops.post, self._pairs.Irecv, peer=peer, tag=tag), tensors, True)
+    def recv(self, tensors: Tensors, srcRank: int, tag: int) -> Transfer:
+        return self._transfer("recv", self.transfers.receive, tensors, srcRank, tag)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Transfer:
-        def post_for_a_sender(staged: Tensor) -> Any:
-            peer = next((peer for peer in range(self._ops.size) if self._pairs.Iprobe(peer, tag)), None)
-            return None if peer is None else self._ops.post(self._pairs.Irecv, staged, peer, tag)
+        return self._transfer("recvAnySource", self.transfers.receive, tensors, None, tag)
 
-        # MPICH 5.0.2 over UCX never matches MPI_ANY_SOURCE with a message from another node.
-        if "ch4:ucx" in self._ops.mpi.Get_library_version():
-            return self._transfer(post_for_a_sender, tensors, True)
-        return self.recv(tensors, self._ops.mpi.ANY_SOURCE, tag)
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.runner.timeout = timeout.total_seconds()
 
     def shutdown(self) -> None:
-        self._runner.close()
-        if self._pairs and not self._ops.mpi.Is_finalized():
-            self._ops.comm.Free()
-            self._pairs.Free()
+        if os.getpid() == self._pid:  # a forked child has neither the threads nor MPI
+            self.runner.close()
+            self.transfers.close()
+            if self._pairs and not (self._ops.mpi.Is_finalized() or self.runner.agreement.broken):
+                self.runner.agreement.free()
+                self._ops.comm.Free()
+                self._pairs.Free()
+            self.runner.agreement.broken = "it was destroyed"
 
-    def _each(self, opts: Any, result: Tensors, operation: Callable[..., object], calls: list[Any]) -> Any:
-        return self._run(_is_async(opts), result, lambda: [operation(*args) for args in calls])
+    @property
+    def _device_types(self) -> list[Any]:
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        return [torch.device("cpu"), *[accelerator] * bool(accelerator)]
 
-    def _transfer(self, post: Callable[[Tensor], Any], tensors: Tensors, receiving: bool) -> Transfer:
-        transfer = Transfer(self._ops, self._runner, post, _only(tensors), receiving)
-        while self._transfers and self._transfers[0].is_completed():
-            del self._transfers[0]
-        self._transfers.append(transfer)
-        return transfer
+    def _get_backend(self, device: Any) -> Any:
+        """torch asks this for optional features, as in batch_isend_irecv."""
+        features = ("coalescing", "splitting", "time_estimate", "shrinking")
+        return SimpleNamespace(name=self.name, **{f"supports_{feature}": False for feature in features})
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self.runner.entered + self.transfers.completed + len(self.transfers.open)
+
+    def _each(self, name: str, opts: Any, result: Tensors, operation: Callable[..., object], calls: list[Any]) -> Any:
+        def each() -> None:
+            for args in calls:
+                self.runner.agreement.is_due = True
+                operation(*args)
+
+        return self._run(name, opts, result, each)
+
+    def _transfer(self, name: str, start: Callable[..., Transfer], tensors: Tensors, peer: Any, tag: int) -> Transfer:
+        if len(tensors) != 1:
+            raise BadCall(f"expected one tensor, but got {len(tensors)}")
+        with profiler.record_function(f"{self.name()}:{name}") if profiler._is_profiler_enabled else nullcontext():
+            return start(tensors[0], peer, tag)
 
 
-def _only(items: list[Any]) -> Any:
-    if len(items) != 1:
-        raise ValueError(f"the mpi backend takes one tensor for each rank, but got {len(items)}")
-    return items[0]
+def _options(*values: Any, **named: Any) -> Any:
+    """torch's options as they are, or their like from the root, reduction and timeout of the short form."""
+    opts = SimpleNamespace(rootRank=0, reduceOp=dist.ReduceOp(dist.ReduceOp.SUM), timeout=timedelta(), asyncOp=True)
+    for value in (*values, *named.values()):
+        if hasattr(value, "timeout"):
+            return value
+        if isinstance(value, timedelta):
+            opts.timeout = value
+        elif isinstance(value, int):
+            opts.rootRank = value
+        elif value is not None:
+            opts.reduceOp = value if type(value) is dist.ReduceOp else dist.ReduceOp(value)
+    return opts
 
 
-def _is_async(opts: Any) -> bool:
-    return bool(getattr(opts, "asyncOp", True))
+def _listed(tensors: Any) -> Tensors:
+    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
+
+
+def _nested(tensors: Any) -> list[Tensors]:
+    """Copies, since the caller may change its lists while the call is queued."""
+    return [list(tensors)] if tensors and isinstance(tensors[0], Tensor) else [list(one) for one in tensors]

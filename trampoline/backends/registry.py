@@ -50,12 +50,15 @@ class BackendRegistry:
         ours = [name for name in sorted(parts) if not self._is_torchs(name)]
         if not ours:
             return backend
-        if ours[0] not in ("mpi", "ucc"):
-            raise self._absent(ours[0])
-        if len(parts) > 1:
-            cause = f"this torch has no {ours[0]} of its own, and the wrapper's cannot be part of a device map."
-            raise LaunchError(cause, f"ask for {ours[0]} alone; it takes CPU and GPU tensors")
-        return self._over_mpi(ours[0])
+        if absent := [name for name in ours if name not in ("mpi", "ucc")]:
+            raise self._absent(absent[0])
+        if len(parts) == 1:
+            return self._over_mpi(ours[0])
+        from .device_map import create
+
+        pairs = (part.partition(":")[::2] for part in backend.split(","))
+        names = {device: self._over_mpi(name) if name in ours else name for device, name in pairs}
+        return self._register(f"map_{len(self._public)}", backend, partial(create, backend, names))
 
     def _is_torchs(self, name: str) -> bool:
         import torch

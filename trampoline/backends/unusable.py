@@ -12,6 +12,9 @@ class Unusable(PythonGroup):
         super().__init__("unusable", rank, size)
         self._unusable_reason = unusable_reason
 
+    def _get_sequence_number_for_group(self) -> int:
+        return 0
+
     def barrier(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise LaunchError(self._unusable_reason)
 

@@ -1,4 +1,4 @@
-"""Running blocking MPI calls in order: at once, or on a thread while the caller goes on."""
+"""Running a group's collectives in order: at once, or on a thread while the caller goes on."""
 
 import queue
 import threading
@@ -8,8 +8,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.autograd import profiler
 
+from ..boot.torch_compat import hide_from_dynamo
 from ..errors import LaunchError
+from .agreement import Agreement
+
+ONE_AT_A_TIME = threading.RLock()  # for all MPI calls, below MPI_THREAD_MULTIPLE
 
 
 class Pending(dist.Work):
@@ -18,7 +23,9 @@ class Pending(dist.Work):
     def __init__(self, result: list[Any]) -> None:
         super().__init__()
         self._result = result
-        self._future = torch.futures.Future()
+        self._finished = torch.futures.Future()
+        # C++, such as DDP's reducer, would take the value of `set_exception` for tensors. An error in `then` is real.
+        self._future = self._finished.then(lambda finished: finished.value())
         self._done = threading.Event()
         self._error: Exception | None = None
 
@@ -26,10 +33,11 @@ class Pending(dist.Work):
         self._error = error
         self._done.set()
         if error:
-            self._future.set_exception(error)
+            self._finished.set_exception(error)
         else:
-            self._future.set_result(self._result)
+            self._finished.set_result(self._result)
 
+    @hide_from_dynamo
     def wait(self, timeout: timedelta | None = None) -> bool:
         if not (self._done.is_set() or self._done.wait(timeout.total_seconds() if timeout else None)):
             raise RuntimeError(f"the collective did not complete within {timeout}")
@@ -43,53 +51,61 @@ class Pending(dist.Work):
     def is_success(self) -> bool:
         return self._error is None
 
+    def exception(self) -> Exception | None:
+        return self._error
+
     def result(self) -> list[Any]:
         return self._result
 
+    @hide_from_dynamo
     def get_future(self) -> Any:
         return self._future
 
 
 class Runner:
-    """A blocking MPI call has no timeout and cannot be left, so a watchdog ends the rank, as NCCL's does."""
+    """`entered` and `completed` count collectives, and `last` names the latest."""
 
-    def __init__(self, timeout: timedelta, threads_allowed: bool, abort: Callable[[LaunchError], object]) -> None:
-        self.completed = 0
-        self._timeout, self._threads_allowed, self._abort = timeout.total_seconds(), threads_allowed, abort
+    def __init__(
+        self, backend: str, module: Any, comm: Any, timeout: timedelta, abort: Callable[[LaunchError], object]
+    ) -> None:
+        self.timeout, self.entered, self.completed, self.last = timeout.total_seconds(), 0, 0, ""
+        self.agreement = Agreement(module, comm, self._current_timeout)
+        self._backend, self._abort = backend, abort
+        self._threads_allowed = module.Query_thread() == module.THREAD_MULTIPLE
+        self._turn = threading.RLock() if self._threads_allowed else ONE_AT_A_TIME
+        self._opts: Any = None  # of the collective in progress
         self._queue: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._queued = self._served = 0
-        self._calls: set[object] = set()  # a token for each call in progress
+        self._queued: set[Pending] = set()
+        self._starting = threading.Lock()
         self._worker: threading.Thread | None = None
         self._closed = threading.Event()
         self._finished = Pending([])  # a blocking call's caller only waits, so one answer serves all
         self._finished.finish()
         threading.Thread(target=self._guard, name="trampoline-mpi-watchdog", daemon=True).start()
 
-    def run(self, asynchronous: bool, result: list[Any], call: Callable[..., object], *args: Any) -> Pending:
-        if not asynchronous and self._queued == self._served:
-            self.timed(call, *args)
+    def run(self, name: str, opts: Any, result: list[Any], call: Callable[..., object], *args: Any) -> Pending:
+        self.entered += 1
+        self.last = name
+        if not (opts.asyncOp or self._queued or profiler._is_profiler_enabled):
+            self._call(opts, call, args)
             return self._finished
         work = Pending(result)
+        if profiler._is_profiler_enabled:
+            with profiler.record_function(f"{self._backend}:{name}") as event:
+                event._call_end_callbacks_on_future(work.get_future())
         # A future's callback runs on the worker, and may wait for a collective of its own.
         if not self._threads_allowed or threading.current_thread() is self._worker:
-            self.timed(call, *args)
-            work.finish()
+            self._complete(work, opts, call, args)
             return work
-        if not self._worker:
-            self._worker = threading.Thread(target=self._serve, name="trampoline-mpi", daemon=True)
-            self._worker.start()
-        self._queued += 1
-        self._queue.put((work, call, args))
+        with self._starting:
+            if not self._worker:
+                self._worker = threading.Thread(
+                    target=self._serve, args=[_device()], name="trampoline-mpi", daemon=True
+                )
+                self._worker.start()
+        self._queued.add(work)
+        self._queue.put((work, opts, call, args))
         return work
-
-    def timed(self, call: Callable[..., object], *args: Any) -> None:
-        token = object()
-        self._calls.add(token)
-        try:
-            call(*args)
-        finally:
-            self._calls.remove(token)
-        self.completed += 1
 
     def close(self) -> None:
         if self._worker:
@@ -97,26 +113,55 @@ class Runner:
             self._worker.join()
         self._closed.set()
 
-    def _serve(self) -> None:
+    def _call(self, opts: Any, call: Callable[..., object], args: tuple[Any, ...]) -> None:
+        with self._turn:
+            agreement = self.agreement
+            self._opts, agreement.is_due = opts, True
+            try:
+                call(*args)
+            except Exception as error:
+                if agreement.is_due:
+                    agreement.refuse(error)
+                raise
+            finally:
+                self._opts = None
+                self.completed += 1
+
+    def _current_timeout(self) -> float:
+        own = self._opts.timeout.total_seconds() if self._opts else 0
+        return own if own > 0 else self.timeout
+
+    def _serve(self, device: Any) -> None:
+        if device:
+            torch.get_device_module(device).set_device(device)  # a new thread starts on device 0
         while item := self._queue.get():
             self._complete(*item)
+            self._queued.remove(item[0])
             del item  # its tensors must not live until the next collective
-            self._served += 1
 
-    def _complete(self, work: Pending, call: Callable[..., object], args: tuple[Any, ...]) -> None:
+    def _complete(self, work: Pending, opts: Any, call: Callable[..., object], args: tuple[Any, ...]) -> None:
         try:
-            self.timed(call, *args)
+            self._call(opts, call, args)
         except Exception as error:
             work.finish(error)
         else:
             work.finish()
 
     def _guard(self) -> None:
-        """Steps are counted, so that time in a suspended job is not."""
-        step = min(5.0, self._timeout / 4)
-        ages: dict[object, float] = {}
-        while not self._closed.wait(step):
-            ages = {token: ages.get(token, -step) + step for token in list(self._calls)}
-            if any(age >= self._timeout for age in ages.values()):
-                cause = f"an MPI collective did not complete within {self._timeout:g} s."
-                self._abort(LaunchError(cause, "find the late rank with --stall-timeout, or raise --timeout"))
+        """A peer can also stop while the data moves. That call cannot be left, so the rank ends, as under NCCL."""
+        step, seen, stuck_for = min(5.0, self.timeout / 4), -1, 0.0
+        while not self._closed.wait(step):  # steps are counted, so that time in a suspended job is not
+            is_moving = self._opts and not (self.agreement.is_due or self.agreement.broken)
+            seen, stuck_for = self.completed, stuck_for + step if is_moving and seen == self.completed else 0
+            if stuck_for > self.timeout:
+                cause = f"an MPI collective did not complete within {self.timeout:g} s."
+                self._abort(
+                    LaunchError(cause, "see which rank has stopped with `trampoline status`, or raise --timeout")
+                )
+
+
+def _device() -> Any:
+    for kind in ("cuda", "xpu"):
+        if (module := getattr(torch, kind)).is_initialized():
+            return torch.device(kind, module.current_device())
+    return None

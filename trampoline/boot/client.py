@@ -3,6 +3,7 @@
 import _thread
 import faulthandler
 import os
+import select
 import signal
 import socket
 import time
@@ -41,8 +42,10 @@ class SupervisorClient:
         )
         self._phase, self._since = "python", time.monotonic()
         self._seconds = {"wrapper": time.time() - config.started}
-        self._ended = False
+        self.has_ended = False
+        self.lock = _thread.RLock()  # for sending, and for reading once the program runs
         self._job_failed = False
+        self._requests: list[m.SnapshotWanted] = []
         self._released = _thread.allocate_lock()
         self._undo: list[Callable[[], object]] = []
         os.register_at_fork(after_in_child=self._disconnect)
@@ -53,7 +56,10 @@ class SupervisorClient:
 
     def send(self, message: m.Message, fds: Sequence[int] = ()) -> bool:
         with self._channel() as channel:
-            return bool(channel and channel.send(message, fds))
+            if not channel:  # before the lock, which a forked child may find held
+                return False
+            with self.lock:
+                return channel.send(message, fds)
 
     def phase(self, name: str, hint: str = "") -> str:
         """Enter a phase, and return the last one. `hint` is shown if the rank dies in it."""
@@ -87,7 +93,7 @@ class SupervisorClient:
         def listen() -> None:
             with self._channel() as channel, suppress(OSError):
                 while channel:
-                    if isinstance(message := channel.receive_one(), m.Stop) and not self._ended:
+                    if isinstance(message := channel.receive_one(), m.Stop) and not self.has_ended:
                         time.sleep(0.25)  # Slurm clears the node, and the summary must be out by then
                         leave(message.status)
             self._released.release()
@@ -102,26 +108,44 @@ class SupervisorClient:
             self._report(m.End("unwatched"))
         elif dumps := self._dumps and self._dumps.get():
             # A Python handler could not run inside an MPI or gloo call. These need no GIL.
-            faulthandler.register(signal.SIGURG, dumps, all_threads=False)
+            faulthandler.register(signal.SIGURG, dumps, all_threads=True)
             self._undo.append(lambda: faulthandler.unregister(signal.SIGURG))
             if not faulthandler.is_enabled():
                 faulthandler.enable(dumps, all_threads=False)
                 self._undo.append(faulthandler.disable)
 
-    def end(self, end: m.End) -> bool:
+    def end(self, end: m.End, groups: Sequence[m.GroupState] = ()) -> bool:
         """Report how the program has ended. Returns whether a supervisor was there to hear it."""
         self._close_phase()
-        return self._report(end)
+        return self._report(end, groups)
 
     def job_failed(self) -> bool:
-        with self._channel() as channel, suppress(OSError):
-            if channel and channel.socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT):
-                self._job_failed |= any(isinstance(message, m.Stop) for message in channel.receive())
+        self._read()
         return self._job_failed
 
-    def _report(self, end: m.End) -> bool:
-        self._ended = True
-        sent = self.send(m.RankEnded(self._config.rank, end, self._seconds))
+    def wait(self, seconds: float) -> None:
+        """Until a message may have come."""
+        poll = select.poll()
+        if fd := self._socket and self._socket.get():
+            poll.register(fd, select.POLLIN)
+        for _, events in poll.poll(seconds * 1000):
+            self._read() if events == select.POLLIN else time.sleep(seconds)  # the supervisor may be gone
+
+    def requests(self) -> list[m.SnapshotWanted]:
+        requests, self._requests = self._requests, []
+        return requests
+
+    def _read(self) -> None:
+        with self._channel() as channel, self.lock, suppress(OSError):
+            while channel and channel.socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT):
+                message = channel.receive_one()
+                self._job_failed |= isinstance(message, m.Stop)
+                self._requests += [message] if isinstance(message, m.SnapshotWanted) else []
+
+    def _report(self, end: m.End, groups: Sequence[m.GroupState] = ()) -> bool:
+        with self.lock:
+            self.has_ended = True
+        sent = self.send(m.RankEnded(self._config.rank, end, self._seconds, groups=groups))
         if sent and not self._config.watched:  # the launcher may kill the detached supervisor with this rank
             self._released.acquire(timeout=_RELEASE_WAIT)
             self._disconnect()

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from ..errors import LaunchError
 from ..ipc.messages import End
-from . import group, torch_compat
+from . import group, progress, torch_compat
 from .client import SupervisorClient
 from .mpi import Mpi, MpiMismatch
 from .patches import quick_exit, tracebacks
@@ -20,6 +20,7 @@ _CONNECTION_ERRORS = re.compile(
     "Connection (reset|closed) by (remote )?peer|Connection was likely closed|Broken pipe|Socket closed"
     "|remote process exited|ncclRemoteError|Failed to recv"
 )
+_TIMEOUTS = re.compile(r"Timed out waiting \d+ms for|did not complete within|collective operation timeout")
 
 _at_exit: list[Callable[[], None]] = []
 
@@ -44,7 +45,7 @@ class Ending:
         except SystemExit as stop:
             code = stop.code
             if status := code & 0xFF if isinstance(code, int) else int(code is not None):
-                self._fail(End("exit", status, "" if isinstance(code, int) else str(code), _is_secondary(stop)))
+                self._fail(End("exit", status, "" if isinstance(code, int) else str(code), *_origin(stop)))
             raise
         except (LaunchError, MpiMismatch) as error:
             cause = error if isinstance(error, LaunchError) else error.args[0]
@@ -55,9 +56,7 @@ class Ending:
             with suppress(Exception):  # out of memory, or of descriptors
                 detail = tracebacks.format_error(error)
             detail = detail if len(detail) < _MOST_DETAIL else "...\n" + detail[-_MOST_DETAIL:]
-            self._fail(
-                End("exception", 130 if isinstance(error, KeyboardInterrupt) else 1, detail, _is_secondary(error))
-            )
+            self._fail(End("exception", 130 if isinstance(error, KeyboardInterrupt) else 1, detail, *_origin(error)))
             tracebacks.hide_boot_frames()
             raise
 
@@ -71,12 +70,13 @@ class Ending:
         real_exit(status)
 
     def _report(self, error: LaunchError) -> None:
-        if not self._fail(End("problem", error.status, str(error))):
+        if not self._fail(End("problem", error.status, str(error), *_origin(error))):
             self._client.log(str(error))
 
     def _fail(self, end: End) -> bool:
         self._failure = end
-        return os.getpid() == self._pid and self._client.end(end)
+        needs_groups = end.secondary or end.timed_out
+        return os.getpid() == self._pid and self._client.end(end, progress.group_states() if needs_groups else ())
 
     def _at_exit(self) -> None:
         """After a failure, the group's teardown and MPI_Finalize would wait for peers for ever."""
@@ -94,12 +94,12 @@ class Ending:
             quick_exit.finalize_program(1)
 
 
-def _is_secondary(error: BaseException | None) -> bool:
+def _origin(error: BaseException | None) -> tuple[bool, bool]:
+    """Whether a broken connection lies behind the error, and whether a collective's timeout does."""
+    text = ""
     for _ in range(20):
-        if error is None:
-            break
-        text = " ".join(argument for argument in error.args if isinstance(argument, str))
-        if isinstance(error, RuntimeError) and _CONNECTION_ERRORS.search(text):
-            return True
-        error = error.__cause__ or error.__context__
-    return False
+        if isinstance(error, RuntimeError):
+            text += " ".join(argument for argument in error.args if isinstance(argument, str))
+        error = None if error is None else error.__cause__ or error.__context__
+    timed_out = bool(_TIMEOUTS.search(text))
+    return bool(_CONNECTION_ERRORS.search(text)) and not timed_out, timed_out

@@ -1,43 +1,92 @@
-"""Telling the supervisor that collectives still complete, for --stall-timeout."""
+"""How far this rank's collectives have come: from torch's flight recorder, and from the counters of our own groups."""
 
-import os
-import time
+import sys
+from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
-from ..ipc.messages import Progress
+from ..ipc.messages import GroupState
+from ..ranges import fold
 from . import torch_compat
-from .client import SupervisorClient, start_thread
+from .patches import counters
+
+_RECENT = 8
+_SAME_SIZE_EVERYWHERE = ("all_reduce", "broadcast", "reduce")
 
 
-def enable_flight_recorder() -> None:
-    """Call before any group exists. torch 2.8 has its flight recorder off; this size is the later default."""
-    os.environ.setdefault("TORCH_FR_BUFFER_SIZE", os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE", "2000"))
+def has_groups() -> bool:
+    return bool(torch_compat.groups())
 
 
-def follow(client: SupervisorClient, timeout: float) -> None:
-    def report() -> None:
-        seen = None
-        while client.is_connected:
-            if (now := _mark()) != seen:
-                seen = now
-                client.send(Progress())
-            time.sleep(min(1.0, timeout / 4))
+def counts() -> tuple[int, int]:
+    """The collectives that have been entered and completed, in all groups."""
+    entered = completed = 0
+    for status in torch_compat.flight_recorder_status():
+        entered += max(0, int(status["last_enqueued_collective"]))
+        completed += max(0, int(status["last_completed_collective"]))
+    for group in _over_mpi():
+        entered, completed = entered + group.runner.entered, completed + group.runner.completed
+    return entered, completed
 
-    start_thread(report)
+
+def mark() -> object:
+    """A value that changes whenever a collective completes, or a transfer is posted. Raises if it cannot be read."""
+    if not has_groups():
+        return None
+    entered, completed = counts()
+    # What the flight recorder does not follow counts once it is posted.
+    posted = sum(torch_compat.posted_operations(one) for one in torch_compat.groups() if not hasattr(one, "members"))
+    return completed, posted - entered, counters.seen.graph_replays
 
 
-def _mark() -> object:
-    """A value that changes whenever a collective completes, or gloo sends or receives."""
-    completed, posted = [], 0
-    with suppress(Exception):  # torch is absent or half imported, or the program is changing its groups
-        for group in torch_compat.groups():
-            if hasattr(group, "completed"):
-                completed.append(group.completed())
-            else:
-                with suppress(RuntimeError):
-                    posted += torch_compat.posted_operations(group)
-        # torch's flight recorder knows what has completed. What it does not follow counts once it is posted.
-        for status in torch_compat.flight_recorder_status():
-            completed.append(status["last_completed_collective"])
-            posted -= max(0, int(status["last_enqueued_collective"]))
-    return completed, posted
+def group_states() -> list[GroupState]:
+    """The group of the latest collective comes last. This reads the whole flight recorder, so it is for failures."""
+    with suppress(Exception):
+        members = {name: fold(ranks) for name, ranks in torch_compat.group_ranks().items()}
+        states = {name: GroupState(name, ranks, 0, False) for name, ranks in members.items()}
+        for name, entries in _entries_by_group().items():
+            last, recent = entries[-1], [_describe(entry) for entry in entries[-_RECENT:]]
+            states.pop(name, None)
+            states[name] = GroupState(
+                name, members.get(name, ""), last["collective_seq_id"], not last["retired"], recent
+            )
+        for group in sorted(_over_mpi(), key=lambda group: bool(group.runner.agreement.broken)):
+            runner, name = group.runner, torch_compat.name_across_ranks(group)
+            states.pop(name, None)
+            ranks, waits = members.get(name, ""), runner.entered > runner.completed
+            states[name] = GroupState(
+                name, ranks, runner.entered, waits, [runner.last] if waits or runner.agreement.broken else []
+            )
+        return list(states.values())
+    return []
+
+
+def is_in_torch(frame: Any) -> bool:
+    """Whether a thread whose innermost frame this is may be waiting for a collective."""
+    module = frame.f_globals.get("__name__") or ""
+    places = ("torch.distributed", "torch.autograd", "torch.nn.parallel", "torch._ops", "torch.cuda", "threading")
+    return module.startswith((*places, __name__.partition(".")[0])) or "wait" in frame.f_code.co_names
+
+
+def main_frame(thread: int) -> Any:
+    return sys._current_frames().get(thread)
+
+
+def _over_mpi() -> Iterator[Any]:
+    return (group for group in torch_compat.groups() if hasattr(group, "runner"))
+
+
+def _entries_by_group() -> dict[str, list[dict[str, Any]]]:
+    found: dict[str, list[dict[str, Any]]] = {}
+    for entry in torch_compat.flight_recorder_entries():
+        if not entry["is_p2p"]:
+            name = entry["process_group"][0]
+            found[name] = found.pop(name, [])
+            found[name].append(entry)
+    return found
+
+
+def _describe(entry: dict[str, Any]) -> str:
+    name = entry["profiling_name"].partition(":")[2]
+    sizes = entry["input_sizes"] if name in _SAME_SIZE_EVERYWHERE else []
+    return f"{name} of {sizes[0]}" if sizes else str(name)

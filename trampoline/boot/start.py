@@ -8,12 +8,13 @@ from dataclasses import replace
 from ..ipc import handover
 from ..ipc import messages as m
 from ..plan.apply import apply, offer_pmi
-from . import group, held_signals, program, progress, settings
+from . import group, held_signals, monitor, program, settings
 from .client import SupervisorClient
 from .ending import Ending, register_first
 from .imports import import_torch, without_collection
 from .mpi import Mpi
 from .patches import late_settings, lightning, streams
+from .patches.closerange import sparing_new_descriptors
 from .patches.dist import DistPatches
 from .patches.import_hooks import after_import
 
@@ -48,7 +49,9 @@ def main() -> None:
         if config.plan and not config.watched:
             client.exit_on_stop(ending.exit_now)
         run = None if config.tool else program.load(config.argv0, sys.argv[1:])
-        plan = _start_up(config, client, mpi, ending)
+        pmi_fd = os.environ.get("PMI_FD", "")
+        with sparing_new_descriptors(config.fds.store, int(pmi_fd) if pmi_fd.isdecimal() else None):
+            plan = _start_up(config, client, mpi, ending)
         if run:
             run()
         else:
@@ -65,26 +68,25 @@ def _take_descriptors(config: m.BootConfig, name: str) -> m.BootConfig:
 
 
 def _start_up(config: m.BootConfig, client: SupervisorClient, mpi: Mpi, ending: Ending) -> m.Plan:
-    options = config.options
     patches = DistPatches(config, client, mpi, ending.abort)
     after_import("torch.distributed", patches.install)
     lightning.install(config, patches.drop_group)
-    if options.stall_timeout:
-        progress.enable_flight_recorder()
+    if config.watched:
+        monitor.prepare(config)
     with without_collection():
         mpi.start()
         plan = config.plan or _plan_over_mpi(config, client, mpi, ending)
         if _wants_group(config):
             client.phase("torch")
-            with settings.applied(sys.argv[1:]):
+            with settings.applied(sys.orig_argv[1:]):
                 client.versions["torch"] = str(import_torch("the process group").__version__)
                 group.start(config, plan, client, patches)
                 in_effect = dict(os.environ)
             patches.keep_variables()
             late_settings.warn_of_changes(in_effect, client.log_once)
     client.ready()
-    if options.stall_timeout:
-        progress.follow(client, options.stall_timeout)
+    if config.watched:
+        monitor.Monitor(config, client).start()
     held_signals.release()
     return plan
 

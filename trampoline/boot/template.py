@@ -16,6 +16,7 @@ from ..ipc.channel import Channel
 from ..plan.apply import enter
 from . import settings
 from .imports import import_torch, without_collection
+from .patches import guard
 from .patches.module_scan import without_module_scan
 from .patches.mpi4py_init import held_back
 
@@ -52,6 +53,7 @@ def _load(config: m.BootConfig) -> None:
             with suppress(ImportError, RuntimeError, OSError), held_back():
                 importlib.import_module("mpi4py.MPI")
         import_torch("--preload")
+        guard.install()
         with without_module_scan():
             importlib.import_module("torch._dynamo")  # DDP and every optimizer import it, and it costs as much as torch
     for stream in filter(None, (sys.stdout, sys.stderr)):

@@ -7,12 +7,14 @@ from typing import NoReturn
 
 from ..errors import Aborted, LaunchError, log
 from ..launch import launch, refuse
-from .parse import parse
+from .parse import parse, parse_status
 
 
 def main() -> NoReturn:
     gc.disable()
     try:
+        if sys.argv[1:2] == ["status"]:
+            _status(sys.argv[2:])
         try:
             options, argv, tool = parse(sys.argv[1:])
         except LaunchError as error:
@@ -25,3 +27,12 @@ def main() -> NoReturn:
         sys.exit(aborted.status)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
+
+
+def _status(words: list[str]) -> NoReturn:
+    from ..tools.status import status
+
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # as for `| head`
+    given = parse_status(words)
+    sys.stdout.buffer.write(status(given["job"], given["json"], given["stacks"]).encode(errors="replace") + b"\n")
+    sys.exit(0)

@@ -106,6 +106,10 @@ def wrapper() -> list[click.Parameter]:
         _torchruns("-r --redirects", values.STREAMS, "Send these streams to files alone."),
         _torchruns("--local-ranks-filter", values.RANKS, "Show the output of these local ranks alone."),
         _flag("--show-ranks", values.RANKS, "Show the output of these ranks alone, such as 0-1,8."),
+        _flag(
+            "--wrap", values.WORDS, "Put a profiler or debugger before the program, such as 'nsys profile -o {rank}'."
+        ),
+        _flag("--wrap-ranks", values.RANKS, "Wrap these ranks alone, such as 1,3."),
         _torchruns("--run-path", None),
         _torchruns("--numa-binding", choice(("node", "socket", "exclusive", "core-complex"))),
         _torchruns("--shutdown-timeout", seconds(zero=True)),
@@ -125,6 +129,14 @@ def tool() -> list[click.Parameter]:
     return [
         _flag("--python", values.TEXT, "The Python that has torch. [default: the wrapper's]", metavar="PATH"),
         _flag("--json", None, "Print JSON."),
+    ]
+
+
+def status() -> list[click.Parameter]:
+    return [
+        click.Argument(["job"], required=False, type=values.TEXT),
+        _flag("--json", None, "Print JSON."),
+        _flag("--stacks", None, "Also print whole stacks."),
     ]
 
 
@@ -169,7 +181,7 @@ def to_options(given: dict[str, Any]) -> tuple[Options, dict[str, Any]]:
 
 
 def _misspelled(exported: list[str]) -> list[str]:
-    flags = [flag for one in (*wrapper(), *tool(), *bench()) for flag in (*one.opts, *one.secondary_opts)]
+    flags = [flag for one in (*wrapper(), *tool(), *status(), *bench()) for flag in (*one.opts, *one.secondary_opts)]
     known = [_variable("TRAMPOLINE_", flag) for flag in flags if flag.startswith("--")]
     if not (unknown := sorted(set(exported) - set(known))):
         return []

@@ -1,6 +1,8 @@
 """From the words of the command line to Options, the command, and the tool if there is one."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +18,7 @@ _RUN = """Run COMMAND as the ranks of a job, with MPI and torch.distributed star
 \b
     srun trampoline -- python train.py
     trampoline --nproc-per-node 8 train.py
+    trampoline status          where is each rank of my job?
     srun trampoline check      is this cluster ready?
     srun trampoline bench      time the collectives
 
@@ -30,8 +33,21 @@ _CHECK_TIMEOUT = 60.0
 
 
 def parse(words: list[str]) -> tuple[Options, list[str], Tool | None]:
-    try:
+    with _as_launch_errors():
         return _parse(words)
+
+
+def parse_status(words: list[str]) -> dict[str, Any]:
+    text = "Show where each rank of your running job is. With several jobs, list them, or take a job's id."
+    with _as_launch_errors():
+        command = click.Command("status", _SETTINGS, params=params.status(), help=text)
+        return command.make_context("trampoline status", words).params
+
+
+@contextmanager
+def _as_launch_errors() -> Iterator[None]:
+    try:
+        yield
     except click.UsageError as error:
         raise LaunchError(error.format_message(), "see trampoline --help", 2) from None
     except click.exceptions.Exit as done:  # --help, --version

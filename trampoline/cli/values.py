@@ -146,6 +146,16 @@ def _ranks(text: str) -> str:
     return tidy
 
 
+def _words(text: str) -> list[str]:
+    import shlex
+
+    try:
+        return shlex.split(text)
+    except ValueError:
+        raise ValueError("a command whose quotes are closed") from None
+
+
+WORDS = Value("command", _words)
 NNODES = Value("n", _nnodes)
 NPROC = Value("n|gpu|cpu|auto", _nproc)
 STREAMS = Value("0-3", _streams)

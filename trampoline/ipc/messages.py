@@ -1,7 +1,8 @@
 """Every message between the project's processes, and the one decoder. On the wire, each is a line of JSON."""
 
+import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
 from types import UnionType
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast, get_args, get_origin
@@ -248,6 +249,8 @@ class End(Message):
     status: int = 0
     detail: str = ""
     secondary: bool = False  # a broken connection, which a peer's end usually causes
+    timed_out: bool = False  # a collective's timeout, which a peer's absence usually causes
+    out_of_memory: str = ""  # its peak and the limit, if the kernel killed it for that
 
 
 class PhaseChanged(Message):
@@ -268,8 +271,57 @@ class MpiStarted(Message):
     """Comes with the rank's PMIx socket, if it has one."""
 
 
+class Monitoring(Message):
+    """Boot's thread now answers SnapshotWanted."""
+
+    thread: int
+
+
 class Progress(Message):
-    is_readable: bool = True
+    entered: int = 0
+    completed: int = 0
+    has_moved: bool = False  # in the sense of --stall-timeout
+
+
+class WaitShares(Message):
+    """Quartiles, over windows of a second or more, of the share of its usual step that a rank waits in collectives."""
+
+    windows: int
+    low: float
+    median: float
+    high: float
+
+
+class Waits(Message):
+    whole: WaitShares
+    recent: WaitShares
+    starved: float  # the share of the time for which the rank has waited for a core
+
+
+class GroupState(Message):
+    name: str
+    ranks: str  # "0-7"; empty once the group is destroyed
+    entered: int
+    is_waiting: bool
+    recent: Sequence[str] = ()  # the last collectives, up to number `entered`
+
+
+RankState = Literal["running", "stopped", "holds the GIL"]
+
+
+class Snapshot(Message):
+    """The supervisor fills in the last three fields, and all of it for a rank that cannot answer."""
+
+    round: int
+    rank: int
+    state: RankState
+    stack: str
+    entered: int
+    completed: int
+    groups: Sequence[GroupState] = ()
+    cpu: float = 0  # in cores
+    memory_bytes: int = 0
+    waits: Waits | None = None
 
 
 class Initializing(Message):
@@ -296,6 +348,7 @@ class RankEnded(Message):
     end: End
     seconds: Mapping[str, float] = field(default_factory=dict)
     stderr: str = ""  # its last lines, if the rank has failed and the console did not get them
+    groups: Sequence[GroupState] = ()  # after a timeout or a broken connection
 
 
 # From a supervisor to the coordinator.
@@ -337,9 +390,12 @@ class StacksWanted(Message):
     pass
 
 
-class Stack(Message):
+class Usage(Message):
+    """A rank's process has exited."""
+
     rank: int
-    text: str
+    peak_memory_bytes: int
+    waits: Waits | None
 
 
 # From the coordinator to a supervisor.
@@ -361,8 +417,11 @@ class AbandonFinalize(Message):
     pass
 
 
-class DumpStacks(Message):
-    pass
+class SnapshotWanted(Message):
+    """The supervisor passes it on to boot."""
+
+    round: int
+    groups: bool
 
 
 class CoordinatorDone(Message):
@@ -375,6 +434,30 @@ class Release(Message):
     status: int = 0  # the job's, so far
 
 
+# Between `trampoline status` and the coordinator, which may be of another release. Only add fields, with defaults.
+
+
+class RunningJob(Message):
+    """In a file."""
+
+    names: Sequence[str]
+    program: str
+    size: int
+    started: float
+    host: str
+    endpoint: Endpoint
+
+
+class StatusWanted(Message):
+    key: str
+    json: bool
+    stacks: bool
+
+
+class StatusText(Message):
+    text: str
+
+
 def encode(message: Message) -> bytes:
     return json.dumps({"type": message.wire_name, **vars(message)}, default=vars).encode() + b"\n"
 
@@ -383,23 +466,32 @@ def decode(line: bytes | bytearray | str, kind: type[T] = Message) -> T:  # type
     """Raises ValueError unless the line is a message of this kind, whose fields have their declared types."""
     try:
         data = json.loads(line)
-        return cast(T, _convert(_BY_NAME[data["type"]] if kind is Message else kind, data))
-    except (KeyError, TypeError, RecursionError) as error:
+        found: Any = _BY_NAME[data["type"]] if kind is Message else kind
+        return cast(T, _converter(found)(data))
+    except (KeyError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError("not a message") from error
 
 
-def _convert(kind: Any, value: Any) -> Any:
-    if type(value) is kind or (kind is float and type(value) is int):
-        return value
+@functools.cache
+def _converter(kind: Any) -> Callable[[Any], Any]:
+    """The function that checks and converts a JSON value. It is built once for each type: a status has 16,000."""
     origin, args = get_origin(kind), get_args(kind)
     if origin is UnionType:  # always `X | None`
-        return None if value is None else _convert(args[0], value)
-    if origin is Literal and value in args:
-        return value
-    if origin is Sequence and isinstance(value, list):
-        return tuple(_convert(args[0], item) for item in value)
-    if origin in (Mapping, dict) and isinstance(value, dict):
-        return {key: _convert(args[1], item) for key, item in value.items()}
-    if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
-        return kind(**{one.name: _convert(one.type, value[one.name]) for one in fields(kind) if one.name in value})
-    raise TypeError(kind)
+        return lambda value: None if value is None else _converter(args[0])(value)
+    if origin is Sequence:
+        return lambda value: tuple(map(_converter(args[0]), _checked(value, type(value) is list)))
+    if origin in (Mapping, dict):
+        return lambda value: {key: _converter(args[1])(item) for key, item in value.items()}
+    if origin is Literal:
+        return lambda value: _checked(value, value in args)
+    if isinstance(kind, type) and is_dataclass(kind):
+        parts = {one.name: _converter(cast(Any, one.type)) for one in fields(kind)}
+        return lambda value: kind(**{name: parts[name](item) for name, item in value.items() if name in parts})
+    plain = (int, float) if kind is float else (kind,)
+    return lambda value: value if type(value) in plain else _checked(value, False)
+
+
+def _checked(value: Any, is_right: bool) -> Any:
+    if not is_right:
+        raise TypeError(type(value))
+    return value

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import signal
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NoReturn
@@ -46,6 +46,24 @@ class Command:
         words = (parsed.target, *parsed.args) if parsed else prefixes.split(self.argv)[1]
         line = " ".join([os.path.basename(words[0]), *words[1:2], ""])
         return next((name for name in _LAUNCHERS if line.startswith(f"{name} ")), None)
+
+    @property
+    def name(self) -> str:
+        """The script or module, without its arguments."""
+        parsed = pyargs.parse(self.python_args) if self.interpreter else None
+        return os.path.basename(parsed.target if parsed and parsed.kind in ("script", "module") else self.argv[0])
+
+    def wrapped(self, words: Sequence[str], fields: Mapping[str, object]) -> "Command":
+        """With a profiler just before its Python. Other braces in the words, such as nsys's %q{VAR}, stay."""
+        pattern = "|".join(rf"\{{{name}\}}" for name in fields)
+        tool = [re.sub(pattern, lambda found: str(fields[found[0][1:-1]]), word) for word in words]
+        path = shutil.which(tool[0])
+        if not (path or self.forks):
+            raise LaunchError(
+                f"--wrap: {tool[0][:80]!r}: command not found.", "check the name and PATH on each node", 127
+            )
+        interpreter = (*self.interpreter[:-1], *tool, self.interpreter[-1]) if self.interpreter else ()
+        return replace(self, argv=(*tool, *self.argv), path=path or tool[0], interpreter=interpreter, forks=True)
 
     def for_local_rank(self, local_rank: int) -> "Command":
         """torchrun's one macro."""

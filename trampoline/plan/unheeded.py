@@ -1,5 +1,6 @@
 """Options that the user has given, and that this launch cannot act on."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 from ..options import Options
@@ -10,7 +11,7 @@ _NEED_BOOT = ("backend", "imports", "round_robin", "timeout", "stall_timeout")
 _NEED_SUPERVISOR = ("grace", "kill_after", "node_timeout", "signal_window")
 
 
-def warnings(options: Options, command: Command, boots: bool, watches: bool) -> Iterator[str]:
+def warnings(options: Options, command: Command, boots: bool, watches: bool, size: int) -> Iterator[str]:
     name = command.launcher or command.argv[0]
     if command.launcher:
         yield f"{name} starts its own ranks, so it runs as it would alone.\nfix: {_instead(name)}"
@@ -25,6 +26,8 @@ def warnings(options: Options, command: Command, boots: bool, watches: bool) -> 
     unused = {
         "rdzv_conf": options.rdzv_backend in OWN_BACKENDS and not options.nproc_per_node and "with this rendezvous.",
         "rdzv_endpoint": options.rdzv_backend == "mpi" and "with --rdzv-backend mpi.",
+        "wrap_ranks": "without --wrap." if not options.wrap else _beyond(options.wrap_ranks, size),
+        "show_ranks": _beyond(options.show_ranks, size),
         "local_addr": options.interface and "beside --interface.",
         "preload": options.preload and not options.is_agent and "without --nproc-per-node or --max-restarts.",
     }
@@ -35,6 +38,10 @@ def warnings(options: Options, command: Command, boots: bool, watches: bool) -> 
 def _no_effect(options: Options, names: Sequence[str], reason: str) -> Iterator[str]:
     if flags := [f"--{name.replace('_', '-').replace('imports', 'import')}" for name in names if name in options.typed]:
         yield f"{' and '.join(flags)} {'have' if flags[1:] else 'has'} no effect {reason}"
+
+
+def _beyond(ranks: str | None, size: int) -> str:
+    return f"beyond rank {size - 1}, the job's last." * bool(ranks and max(map(int, re.findall(r"\d+", ranks))) >= size)
 
 
 def _instead(launcher: str) -> str:

@@ -25,9 +25,15 @@ def raise_file_limit(connections: int) -> None:
 
 class Acceptor:
     def __init__(
-        self, loop: Loop, listener: socket.socket, location: Location, admit: Callable[[Channel, Message], None]
+        self,
+        loop: Loop,
+        listener: socket.socket,
+        location: Location,
+        admit: Callable[[Channel, Message], None],
+        most: int = 0,
     ) -> None:
         self._loop, self._listener, self._key, self._admit = loop, listener, location.key, admit
+        self._most = most  # unauthenticated connections at a time, if they are limited
         self._greeting = Greeting(location.greeting, PROTOCOL, RELEASE)
         self._unauthenticated: dict[Channel, None] = {}  # oldest first
         listener.setblocking(False)
@@ -49,6 +55,8 @@ class Acceptor:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         channel = Channel(connection, UNAUTHENTICATED_LIMIT)
         channel.send(self._greeting)
+        if 0 < self._most <= len(self._unauthenticated):
+            self._reject(next(iter(self._unauthenticated)))
         self._unauthenticated[channel] = None
         self._loop.listen(channel, partial(self._received, channel), lambda _: self._reject(channel))
 

@@ -10,8 +10,9 @@ from ..ipc.loop import Loop
 from ..options import Options
 from ..rendezvous import network
 from ..rendezvous.server import Member
-from . import init_check, stacks, state, summary
+from . import blame, init_check, stacks, state, status_server, straggler, summary
 from .report import Failure, RankRecord, Report
+from .survey import Snapshots, Survey
 
 _STACKS_WAIT = 3.0
 _DRAIN = 0.25  # once a task has died of SIGKILL, srun drops what is written just before the last one ends
@@ -29,8 +30,10 @@ class Coordinator:
         self._job = state.start(options, len(members), loop.now + left)
         self._timers: set[float] = set()
         self._logged: set[str] = set()
-        self._stacks: dict[int, str] = {}
-        self._stack_readers: list[Callable[[], object]] = []
+        self._survey = Survey(loop, self._broadcast)
+        self._snapshots: Snapshots = {}  # those that the state machine last asked for
+        self._shows_stacks = False
+        self._withdraw: Callable[[], None] = lambda: None
         self._silent = False
         self._lost_a_node = False
         self._barrier: dict[int, m.PmiBarrier] = {}
@@ -45,6 +48,10 @@ class Coordinator:
             member.channel.keep_alive(self._options.node_timeout * 1.1)
             self._loop.listen(member.channel, partial(self._received, task), partial(self._lost, task))
         self._report.save("running")
+        if watched:
+            self._withdraw = status_server.serve(
+                self._loop, self._survey, self._report, self._members[self._home].assignment
+            )
         self._step(self._home, state.Tick())
 
     def _received(self, task: int, message: m.Message) -> None:
@@ -62,19 +69,24 @@ class Coordinator:
                     self._loop.after(init_check.WAIT, partial(self._check_inits, dict(self._inits)))
             case m.Initialized(rank):
                 self._inits.pop(rank, None)
-            case m.RankEnded(rank, end, seconds, stderr):
+            case m.RankEnded(rank, end, seconds, stderr, groups):
+                ranks[rank].groups = groups or ranks[rank].groups
                 ranks[rank].seconds, ranks[rank].stderr = seconds or ranks[rank].seconds, stderr
-                if not (self._report.failure and self._report.failure.rank == rank):
+                if not (self._report.failure and self._report.failure.rank == rank and ranks[rank].end):
                     ranks[rank].end = end
             case m.Notice(text) if text not in self._logged:
                 self._logged.add(text)
                 log(text)
             case m.Signalled(name) if name not in self._report.signals:
                 self._report.signals.append(name)
-            case m.StacksWanted() if not self._stack_readers:
-                self._collect_stacks(lambda: log(f"stacks on request: {self._merged_stacks()}"))
-            case m.Stack(rank, text):
-                self._stacks[rank] = text
+            case m.StacksWanted() if not self._shows_stacks:
+                self._shows_stacks = True
+                self._survey.take(ranks, _STACKS_WAIT, self._show_stacks)
+            case m.Snapshot():
+                return self._survey.received(message)
+            case m.Usage(rank, peak_memory_bytes, waits):
+                ranks[rank].peak_memory_bytes, ranks[rank].waits = peak_memory_bytes, waits
+                return
             case m.PmiBarrier():
                 self._enter_barrier(task, message)
             case m.TaskExited() if task == self._home:
@@ -174,8 +186,10 @@ class Coordinator:
                 self._barrier, self._inits = {}, {}
                 self._report.save("running")
             case state.CollectStacks():
-                self._collect_stacks(partial(self._step, self._home, state.StacksCollected()))
+                self._survey.take(self._report.ranks, _STACKS_WAIT, self._examined, groups=bool(self._job.suspects))
             case state.Finish():
+                self._withdraw()
+                self._name_straggler()
                 self._report.save(self._outcome(), final=True)
                 self._loop.after(_DRAIN * bool(self._job.cause), partial(self._broadcast, m.Release(self._job.status)))
 
@@ -186,19 +200,22 @@ class Coordinator:
 
     def _announce(self, cause: state.RootCause, delay: float) -> None:
         report, suspect = self._report, cause.suspect
+        kind, record = cause.kind, report.ranks[suspect.rank] if suspect else None
         if suspect:
-            text = summary.rank_failed(self._job, suspect, report.ranks, delay)
             report.ranks[suspect.rank].end = suspect.end
+            text = summary.rank_failed(self._job, suspect, report.ranks, delay)
+            if blamed := suspect.end.timed_out and blame.timeout(suspect.rank, report.ranks, self._snapshots):
+                kind, record = "timeout", report.ranks[blamed[0]]
+                text = blamed[1] + summary.stopping(report.ranks, self._options, delay)
         elif cause.kind == "stall":
-            seconds = self._options.stall_timeout
-            text = f"no rank has completed a collective for {seconds:g} s (--stall-timeout): {self._merged_stacks()}"
+            seconds, where = self._options.stall_timeout, self._merged(self._snapshots)
+            text = f"no rank has completed a collective for {seconds:g} s (--stall-timeout): {where}"
         else:
             text = summary.late_start(report.ranks, self._options.init_timeout)
         if self._job.restarting:
             text += f"\nrestarting all ranks (restart {self._job.attempt + 1} of {self._options.max_restarts})."
-        record = report.ranks[suspect.rank] if suspect else None
         rank, host = (record.rank, record.host) if record else (None, None)
-        report.failure = Failure(cause.kind, rank, host, cause.status, text)
+        report.failure = Failure(kind, rank, host, cause.status, text)
         if not (self._silent and record and cause.kind != "problem" and not record.hint):
             report.announce(report.failure)
         report.save("failed")  # true unless another attempt gets to start
@@ -208,21 +225,20 @@ class Coordinator:
             return "failed" if self._job.cause else "signalled"
         return "unwatched" if any(one.end and one.end.kind == "unwatched" for one in self._report.ranks) else "ok"
 
-    def _collect_stacks(self, then: Callable[[], object]) -> None:
-        def look() -> None:
-            if self._loop.now < deadline and any(rank not in self._stacks for rank in self._living()):
-                return self._loop.after(0.25, look)
-            while self._stack_readers:
-                self._stack_readers.pop()()
+    def _examined(self, snapshots: Snapshots) -> None:
+        self._snapshots = snapshots
+        self._step(self._home, state.StacksCollected())
 
-        self._stack_readers.append(then)
-        if len(self._stack_readers) == 1:
-            deadline, self._stacks = self._loop.now + _STACKS_WAIT, {}
-            self._broadcast(m.DumpStacks())
-            self._loop.after(0.25, look)
+    def _show_stacks(self, snapshots: Snapshots) -> None:
+        self._shows_stacks = False
+        log(f"stacks on request: {self._merged(snapshots)}")
 
-    def _living(self) -> list[int]:
-        return [record.rank for record in self._report.ranks if not record.end]
+    def _merged(self, snapshots: Snapshots) -> str:
+        living = (record.rank for record in self._report.ranks if not record.end)
+        return stacks.merge({rank: snapshots[rank].stack if rank in snapshots else "" for rank in living})
 
-    def _merged_stacks(self) -> str:
-        return stacks.merge({rank: self._stacks.get(rank, "") for rank in self._living()})
+    def _name_straggler(self) -> None:
+        ranks = self._report.ranks
+        waits = {record.rank: record.waits for record in ranks if record.waits}
+        self._report.straggler = straggler.find(waits, [record.host for record in ranks])
+        log(str(self._report.straggler or ""))

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -11,9 +12,12 @@ from ..ipc import messages as m
 from ..ipc.channel import Channel
 from ..ipc.loop import Loop
 from . import stacks
+from .memory import OomWatch
+from .probe import Probe
 
 _DUMP_WAIT = 0.5
 _SHUTDOWN = 30.0  # seconds after the program's end that count toward no stall
+_LONG_WAIT = 60.0
 _MOST_DUMP = 1 << 16
 _FATAL = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGKILL)
 
@@ -32,11 +36,15 @@ class Rank:
         self.end: m.End | None = None  # known before the exit, where boot or a crash dump tells
         self.exit_code: int | None = None  # as in subprocess: negative for a signal
         self.idle_for: float | None = None  # None while boot reports no progress that it could read
+        self.progress, self._progress_at = m.Progress(), 0.0
+        self.waits: m.Waits | None = None
+        self.monitor_thread: int | None = None
+        self._probes: dict[int, Probe] = {}
         self.started_mpi = False
         self.finalizing = False
         self.abandoned = False  # killed inside MPI_Finalize, after the program had ended well
         self._dump = ""
-        self._dump_requested = False
+        self._dump_expected_until = 0.0
 
     @property
     def is_alive(self) -> bool:
@@ -72,7 +80,7 @@ class Rank:
 
     def listen(self, channel: Channel, dumps: int, closed: Callable[[], object] = lambda: None) -> None:
         def lost(_: OSError) -> None:
-            self.idle_for = None
+            self.idle_for = self.monitor_thread = None
             closed()
 
         self._channel, self._dumps = channel, open(dumps, "rb", buffering=0)  # noqa: SIM115
@@ -92,7 +100,7 @@ class Rank:
         else:
             self._held.append(number)
 
-    def exited(self, exit_code: int) -> None:
+    def exited(self, exit_code: int, peak_memory: int, oom: OomWatch) -> None:
         self._read_channel()
         self._read_dump()
         if self._python not in (None, self.pid) and linux.lineage(self._python or 0)[1:2] == [os.getpid()]:
@@ -101,10 +109,14 @@ class Rank:
         if self._python not in (None, self.pid):  # gdb exits with 0, and conda has its own status for a signal
             crash = stacks.crash_signal(self._dump)
             exit_code = -crash if crash else (self.end and self.end.status) or exit_code
+        self._send(m.Usage(self.number, peak_memory, self.waits))
         self.exit_code = 0 if self.abandoned else exit_code
         if self.exit_code < 0:
             detail = stacks.frames(self._dump) if stacks.crash_signal(self._dump) else ""
-            end = m.End("signal", 128 - self.exit_code, detail)
+            out_of_memory = oom.explain(peak_memory) if self.exit_code == -signal.SIGKILL else ""
+            end = m.End(
+                "signal", 128 - self.exit_code, detail, False, self._is_watchdogs(-self.exit_code), out_of_memory
+            )
         else:  # an MPI library that gives up in MPI_Init may do so with any status
             end = m.End("exit", self.exit_code or int(self.phase.name == "mpi" and bool(self.phase.hint)))
         if not self.end or self.end.status != end.status:
@@ -126,21 +138,41 @@ class Rank:
         if self.idle_for is not None and self.pid and linux.stat(self.python_pid)[:1] not in (["T"], ["t"]):
             self.idle_for += seconds
 
-    def dump_stack(self) -> None:
-        def answer() -> None:
-            self._send(m.Stack(self.number, stacks.frames(self._dump)))
-            self._dump_requested = False
+    def snapshot(self, request: m.SnapshotWanted) -> None:
+        def done(snapshot: m.Message) -> None:
+            del self._probes[request.round]
+            self._send(snapshot)
 
-        if not self.end:
-            self._dump, self._dump_requested = "", True
-            if not self._dumps.closed:  # else the program has closed its end, and may have reused the number
-                self.signal(signal.SIGURG)
-            self._loop.after(_DUMP_WAIT, answer)
+        self._probes[request.round] = Probe(self._loop, self, request, done)
+        self._probes[request.round].start()
+
+    def expect_dump(self) -> None:
+        self._dump, self._dump_expected_until = "", time.monotonic() + 1
+
+    def take_dump(self) -> str:
+        self._read_dump()
+        return stacks.frames(self._dump)
+
+    def _is_watchdogs(self, number: int) -> bool:
+        """NCCL's watchdog answers a timeout with SIGABRT."""
+        is_waiting = self.progress.entered > self.progress.completed
+        return number == signal.SIGABRT and is_waiting and time.monotonic() > self._progress_at + _LONG_WAIT
 
     def _received(self, message: m.Message) -> None:
         match message:
-            case m.Progress(is_readable):
-                self.idle_for = 0 if is_readable else None
+            case m.Progress(_, _, has_moved):
+                self.progress, self._progress_at = message, time.monotonic()
+                self.idle_for = 0 if has_moved else self.idle_for
+                return
+            case m.Waits():
+                self.waits = message
+                return
+            case m.Monitoring(thread):
+                self.monitor_thread = thread
+                return
+            case m.Snapshot(number):
+                if probe := self._probes.get(number):
+                    probe.answer = message
                 return
             case m.Forked(pid):
                 self._python = pid
@@ -165,11 +197,13 @@ class Rank:
         self._dump = (self._dump + data.decode(errors="replace"))[-_MOST_DUMP:]
         if stacks.crash_signal(self._dump):
             self._loop.after(0 if "Extension modules" in self._dump else _DUMP_WAIT, self._report_crash)
-        elif not self._dump_requested and b"most recent call first" in data:
+        elif time.monotonic() > self._dump_expected_until and b"most recent call first" in data:
             self._send(m.StacksWanted())
 
     def _report_crash(self) -> None:
         """Report before the exit, since a core dump can take minutes."""
         crash = m.End("signal", 128 + (stacks.crash_signal(self._dump) or 0))
         if self.is_alive and not (self.end and self.end.status):
-            self.report(replace(crash, detail=stacks.frames(self._dump)))
+            self.report(
+                replace(crash, detail=stacks.frames(self._dump), timed_out=self._is_watchdogs(crash.status - 128))
+            )

@@ -9,8 +9,9 @@ from dataclasses import asdict, dataclass, field
 
 from ..errors import LaunchError, log
 from ..files import read_text, write_atomically
-from ..ipc.messages import End
+from ..ipc.messages import End, GroupState, Waits
 from ..rendezvous.server import Member
+from .straggler import Straggler
 
 REPORT_VERSION = 1
 
@@ -28,11 +29,14 @@ class RankRecord:
     versions: Mapping[str, str] = field(default_factory=dict)
     end: End | None = None
     stderr: str = ""
+    groups: Sequence[GroupState] = ()
+    peak_memory_bytes: int | None = None
+    waits: Waits | None = None
 
 
 @dataclass(frozen=True)
 class Failure:
-    kind: str  # an End's, or "start-up" or "stall"
+    kind: str  # an End's, or "start-up", "stall" or "timeout"
     rank: int | None
     host: str | None
     status: int
@@ -47,7 +51,10 @@ class Report:
     path: str | None
     json_failures: bool = False  # `check --json` owes its reader an object, also when start-up fails
     error_file: str | None = None  # where whoever started torchrun expects its root cause
+    program: str = ""
+    step: str | None = None
     run: str | None = None
+    straggler: Straggler | None = None
     ranks: list[RankRecord] = field(default_factory=list)
     signals: list[str] = field(default_factory=list)
     failure: Failure | None = None
@@ -116,6 +123,7 @@ class Report:
             "outcome": outcome,
             "signals": self.signals,
             "failure": self.failure and asdict(self.failure),
+            "straggler": self.straggler and asdict(self.straggler),
             "attempts": [{"failure": one and asdict(one)} for one in (*self.earlier_failures, self.failure)],
             "ranks": [
                 {
@@ -128,6 +136,7 @@ class Report:
                     "phases": record.seconds,
                     "end": record.end and record.end.kind,
                     "status": record.end.status if record.end and record.end.kind != "unwatched" else None,
+                    "peak_memory_bytes": record.peak_memory_bytes,
                 }
                 for record in self.ranks
             ],

@@ -14,6 +14,7 @@ from ..ipc import messages as m
 from ..ipc.channel import Channel
 from ..plan import command as commands
 from ..plan.apply import drop_run_id_for_lightning, enter
+from ..ranges import contains
 from ..rendezvous.acceptor import FILE_LIMITS
 
 
@@ -62,7 +63,10 @@ def fork(spec: RankSpec, mask: set[int]) -> int:
 
 def execute(spec: RankSpec) -> NoReturn:
     """Put the plan into effect in this process, and exec."""
-    config = enter(spec.config)
+    config, options = enter(spec.config), spec.config.options
+    if options.wrap and (not options.wrap_ranks or contains(options.wrap_ranks, config.rank)):
+        fields = {"rank": config.rank, "local_rank": os.environ.get("LOCAL_RANK", ""), "host": config.node}
+        spec = replace(spec, command=spec.command.wrapped(options.wrap, fields))
     resource.setrlimit(resource.RLIMIT_NOFILE, FILE_LIMITS)
     if not spec.boots:
         if config.warning and os.environ.get("LOCAL_RANK", "0") == "0":

@@ -66,6 +66,7 @@ class Job:
     answered: bool = False  # some rank ended, with any status, while the whole job was signalled
     skipped_finalize: bool = False
     collecting_stacks: bool = False
+    examined: bool = False  # the ranks have been asked where they are, after a collective timed out
     cause: RootCause | None = None
     attempt: int = 0
     can_restart: bool = True  # no supervisor has left
@@ -145,7 +146,7 @@ def step(job: Job, task: int, event: Event, now: float) -> Transition:
 def next_deadline(job: Job) -> float | None:
     if job.phase in (Phase.FAILING, Phase.DONE):
         return None
-    deadlines = [_judged_at(job, suspect) for suspect in job.suspects]
+    deadlines = [_judged_at(job, suspect) for suspect in job.suspects if not job.collecting_stacks]
     deadlines += [job.window_end] * bool(job.signalled) + [job.start_by] * (job.phase is Phase.STARTING)
     return min(deadlines, default=None)
 
@@ -178,7 +179,7 @@ def _apply(job: Job, task: int, event: Event, now: float) -> Transition:
         case m.Cleared():
             job = replace(job, uncleared=job.uncleared & ~bit)
         case StacksCollected():
-            job = replace(job, collecting_stacks=False)
+            job = replace(job, collecting_stacks=False, examined=bool(job.suspects))
             if _is_stalled(job):
                 return _fail(job, RootCause("stall", STALL_STATUS), now)
     return job, []
@@ -189,9 +190,9 @@ def _may_be_answer(end: m.End) -> bool:
     return not end.secondary and (end.kind in ("exit", "vanished") or end.status - 128 in SCHEDULER_SIGNALS)
 
 
-def _priority(suspect: Suspect) -> tuple[bool, bool]:
+def _priority(suspect: Suspect) -> tuple[bool, bool, bool]:
     """Prefer a death as the root cause; connection resets are secondary."""
-    return suspect.end.secondary, suspect.end.kind in ("exit", "exception", "problem")
+    return suspect.end.secondary, suspect.end.timed_out, suspect.end.kind in ("exit", "exception", "problem")
 
 
 def _class(suspect: Suspect) -> tuple[bool, ...]:
@@ -220,7 +221,10 @@ def _judge_suspects(job: Job, now: float) -> Transition:
         elif failures:
             job = replace(job, suspects=failures, leaver=job.leaver or next(iter(answers), None))
     if any(now >= _judged_at(job, suspect) for suspect in job.suspects):
-        return _blame(job, min(job.suspects, key=_priority), now)
+        suspect = min(job.suspects, key=_priority)
+        if suspect.end.timed_out and job.alive and not job.examined:  # before any rank is stopped
+            return replace(job, collecting_stacks=True), [] if job.collecting_stacks else [CollectStacks()]
+        return _blame(job, suspect, now)
     return job, []
 
 
@@ -271,8 +275,10 @@ def _fail(job: Job, cause: RootCause, now: float) -> Transition:
     if job.leaver:  # the others may still be saving
         delay = max(delay, job.window_end - now)
     # The wrapper's own errors would only come again.
-    worth_it = cause.kind not in ("problem", "start-up", "lost", "vanished") and not job.signalled
-    restarting = worth_it and job.can_restart and job.attempt < job.options.max_restarts
+    worth_it = cause.kind not in ("problem", "start-up", "lost", "vanished") or bool(
+        cause.suspect and cause.suspect.end.timed_out
+    )
+    restarting = worth_it and not job.signalled and job.can_restart and job.attempt < job.options.max_restarts
     job = replace(job, phase=Phase.FAILING, cause=cause, suspects=(), suspected=0)
     job = replace(job, restarting=restarting, uncleared=job.everyone)
     return job, [Announce(cause, delay), Send(m.Stop(cause.status, delay, restarting))]

@@ -12,13 +12,14 @@ from .report import RankRecord
 if TYPE_CHECKING:  # only the coordinator pays for this import
     from .state import Job, Suspect
 
-_PHASES = {
+PHASES = {
     "python": "starting Python",
     "mpi": "in MPI_Init",
     "torch": "importing torch",
     "store": "waiting for the others",
     "group": "connecting the process group",
 }
+_MORE_MEMORY = "fix: ask the scheduler for more (--mem), or use fewer ranks or loader workers on a node"
 
 
 def _signal_name(status: int) -> str:
@@ -32,14 +33,15 @@ def describe(rank: int, host: str, end: End, hint: str, options: Options) -> str
     who = f"rank {rank} on {host}"
     if end.kind == "problem":
         return f"{who}: {end.detail}"
-    killed = "from outside, often for lack of memory"
     how = {
         "exit": f"it exited with status {end.status}",
         "exception": "it raised an exception",
-        "signal": f"it was killed by {_signal_name(end.status)}" + f" ({killed})" * (end.status == 137),
-        "vanished": f"its task exited with no status report, as after SIGKILL ({killed})",
+        "signal": f"it was killed by {_signal_name(end.status)}",
+        "vanished": "its task exited with no status report, as after SIGKILL",
         "lost": f"its node has been silent on the network for {options.node_timeout:g} s (--node-timeout)",
     }[end.kind]
+    if end.out_of_memory:
+        how, hint = f"it ran out of memory, and the kernel killed it ({end.out_of_memory})", _MORE_MEMORY
     detail = [f"  {line}" for line in end.detail.splitlines()]
     return "\n".join([f"{who} failed first: {how}.", *detail, *filter(None, [hint])])
 
@@ -54,17 +56,21 @@ def rank_failed(job: "Job", suspect: "Suspect", ranks: Sequence[RankRecord], del
         lines.append(f"{name_ranks(left)} had already ended with status 0, which may have broken the connection.")
     if suspect is job.leaver:
         lines.append(f"it left after a signal, but others still ran {options.signal_window:g} s on (--signal-window).")
-    if any(not other.end and other.phase == "program" for other in ranks) and end.kind != "problem":
-        flag = "--signal-window" if delay > options.grace else "--grace"
-        lines.append(f"stopping the other ranks in {round(delay, 1):g} s ({flag}).")
-    return "\n".join(lines)
+    return "\n".join(lines) + stopping(ranks, options, delay) * (end.kind != "problem")
+
+
+def stopping(ranks: Sequence[RankRecord], options: Options, delay: float) -> str:
+    if all(record.end or record.phase != "program" for record in ranks):
+        return ""
+    flag = "--signal-window" if delay > options.grace else "--grace"
+    return f"\nstopping the other ranks in {round(delay, 1):g} s ({flag})."
 
 
 def late_start(ranks: Iterable[RankRecord], seconds: float) -> str:
     """Those furthest behind come first, since the others wait for them."""
     groups = _group((record for record in ranks if not record.end), lambda record: record.phase)
     lines = [f"start-up did not finish within {seconds:g} s:"]
-    lines += [f"  {_who(groups[phase])}: still {doing}" for phase, doing in _PHASES.items() if phase in groups]
+    lines += [f"  {_who(groups[phase])}: still {doing}" for phase, doing in PHASES.items() if phase in groups]
     fix = "look at the ranks named first; on a slow cluster, raise --init-timeout"
     if "mpi" in groups:
         fix += "; if the program needs no MPI, pass --no-mpi-init"

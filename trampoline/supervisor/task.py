@@ -19,6 +19,7 @@ from ..ipc.loop import Loop
 from ..launchers.identity import Identity
 from ..rendezvous.join import Joined
 from . import spawn, summary
+from .memory import OomWatch
 from .rank import Rank
 from .report import Report
 from .signals import SCHEDULER_SIGNALS, Signals
@@ -41,6 +42,7 @@ class Supervisor:
         self._loop = Loop()
         self._uplink = Uplink(self._loop, identity, self._options, report, self._from_coordinator)
         self._signals = Signals(self._loop, self._signalled, self._forward)
+        self._oom = OomWatch(self._loop)
         self._agent: Agent | None = None
         self._release: m.Release | None = None
         self._between_attempts: list[int] = []  # signals that found no rank alive
@@ -51,6 +53,7 @@ class Supervisor:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, there is no status to wait for
         self._mask = self._signals.catch()
         linux.become_subreaper()
+        self._oom.start()
         if self._options.needs_supervisor:
             from .agent import Agent
 
@@ -166,7 +169,7 @@ class Supervisor:
                     self._signals.witness.pid = None
                 for rank in self._group.living():
                     if rank.pid == found[0]:
-                        rank.exited(os.waitstatus_to_exitcode(found[1]))
+                        rank.exited(os.waitstatus_to_exitcode(found[1]), found[2].ru_maxrss << 10, self._oom)
         self._update()
 
     def _disconnected(self, rank: Rank) -> None:
@@ -204,9 +207,9 @@ class Supervisor:
                 self._agent.pmi.leave_barrier(message)
             case m.AbandonFinalize():
                 self._group.abandon_finalize()
-            case m.DumpStacks():
+            case m.SnapshotWanted():
                 for rank in self._group.living():
-                    rank.dump_stack()
+                    rank.snapshot(message)
             case m.Release() if not self._release:
                 self._release = message
         self._update()

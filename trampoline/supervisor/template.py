@@ -28,7 +28,7 @@ def unsafe_reason(specs: Sequence[spawn.RankSpec]) -> str:
         "the command is not a Python program": not first.boots,
         "under --no-dist-init, the program imports torch itself": options.dist_init is False and not options.preload,
         "there is one rank, and no restart": len(specs) == 1 and not (options.max_restarts or options.preload),
-        "a command before Python stays as its parent": any(spec.command.forks for spec in specs),
+        "a command before Python stays as its parent": first.command.forks or options.wrap,
         "a command before Python may overrule --bind": options.bind != "none" and first.command.interpreter[1:],
         "the ranks' commands differ": any(spec.command != first.command for spec in specs),
         f"torch reads {' and '.join(differ)} at import, and the ranks' values differ": differ,

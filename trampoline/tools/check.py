@@ -14,6 +14,7 @@ from ..errors import LaunchError
 from ..ipc.messages import BootConfig, Plan
 from ..ranges import fold, fold_hosts
 from ..rendezvous import network
+from ..tables import align
 from .exchange import gather, spread
 
 Node = dict[str, Any]
@@ -119,8 +120,7 @@ def table(nodes: list[Node]) -> str:
         ranks = fold(rank for node in group for rank in node["ranks"])
         hosts, addresses = (fold_hosts(node[column] for node in group) for column in ("host", "address"))
         rows.append((hosts, ranks, addresses, *shared))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return align(rows)
 
 
 def warnings(ranks: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:

@@ -18,7 +18,7 @@ from ...rendezvous import network
 from .. import group, torch_compat
 from ..client import SupervisorClient
 from ..mpi import Mpi, MpiMismatch
-from .guard import guards_init
+from . import guard
 
 _ON_A_GPU = ("nccl", "xccl")
 _OF_THE_WORLD = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -47,8 +47,9 @@ class DistPatches:
         self._handle("init_process_group", self._init)
         self._handle("new_group", self._new_group)
         self._handle("get_backend", self._backend)
-        self._answer_guards()
-        if self._options.round_robin > 1:
+        guard.install()
+        guard.hides_from.append(self._hides_from)
+        if self._options.round_robin > 1 or ":" in (self._options.backend or ""):
             self._handle("batch_isend_irecv", self._batch)
         os.register_at_fork(after_in_child=self._forked)
 
@@ -91,35 +92,29 @@ class DistPatches:
     def _is_still_ours(self) -> bool:
         return self._ours is not None and self._ours is self._dist.group.WORLD
 
-    def _answer_guards(self) -> None:
-        """While the wrapper's group is unused, there is none for code that would then make its own."""
-        real, torch = self._dist.is_initialized, sys.modules["torch"]
-
-        def is_initialized() -> bool:
-            return bool(real() and (torch.compiler.is_compiling() or not self._hides_from(sys._getframe(1))))
-
-        is_initialized.__module__, is_initialized.__qualname__ = "torch.distributed", "is_initialized"
-        self._dist.is_initialized = is_initialized
-
     def _hides_from(self, frame: Any) -> bool:
+        """While the wrapper's group is unused, there is none for code that would then make its own."""
         if not (self._when_unused and self._is_still_ours()):
             return False
         if not self._is_forked and torch_compat.use_counters() != self._when_unused:
             self._when_unused = None
-        elif guards_init(frame):
+        elif guard.guards_init(frame):
             self._guard = f"{frame.f_code.co_filename}:{frame.f_lineno}"
             return True
         return False
 
     def _init(self, call: dict[str, Any]) -> Any:
-        guard, self._guard, self._when_unused = self._guard, None, None
-        if guard and self._is_still_ours() and not self._is_forked:
+        line, self._guard, self._when_unused = self._guard, None, None
+        if line and self._is_still_ours() and not self._is_forked:
             if refusal := self._refusal(call):
                 os.environ.update(self._variables)
                 return self._client.log_once(
-                    f"warning: the init_process_group behind {guard} asks for {refusal}, so the wrapper's group "
+                    f"warning: the init_process_group behind {line} asks for {refusal}, so the wrapper's group "
                     "stays.\nfix: to have that call run, pass --no-dist-init"
                 )
+            if self._options.backend:  # the wrapper's group has it already, so there is nothing to announce
+                self._overruled = str(call.pop("backend", None) or "").lower()
+                call.pop("pg_options", None)
             if self._changes_nothing(call):
                 return None
             if call.get("store") is None:  # its own address has never had to work under the wrapper
@@ -213,9 +208,9 @@ class DistPatches:
         return self._real["barrier"](**call)
 
     def _batch(self, call: dict[str, Any]) -> Any:
-        from ...backends.round_robin import on_first_member
+        from ...backends.composite import on_member
 
-        return self._real["batch_isend_irecv"](list(map(on_first_member, call["p2p_op_list"])))
+        return self._real["batch_isend_irecv"](list(map(on_member, call["p2p_op_list"])))
 
     def _adjusted(self, call: dict[str, Any]) -> dict[str, Any]:
         if "timeout" in self._options.typed or self._config.tool:

@@ -1,0 +1,109 @@
+"""The rank's one thread of ours. It answers the supervisor's questions, reports progress and samples waiting."""
+
+import _thread
+import os
+import signal
+import time
+from contextlib import suppress
+from typing import Any
+
+from ..files import read_text
+from ..ipc import messages as m
+from . import progress
+from .client import SupervisorClient, start_thread
+from .patches import counters
+from .patches.import_hooks import after_import
+from .waits import WaitMeter
+
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_SAMPLE = 0.03  # seconds between samples, on average
+_GOLDEN = 0.618034  # spreads the pauses evenly, so that no step time aliases with them
+_MOST_FRAMES = 100
+_BLIND_READS = 3  # a read can also fail while the program imports torch or changes its groups
+_BLIND = "warning: --stall-timeout is off, since the progress of this torch or backend cannot be read."
+
+
+def prepare(config: m.BootConfig) -> None:
+    """Call it before any group exists."""
+    after_import("torch.distributed", counters.enable_flight_recorder)
+    if config.size > 1:
+        after_import("torch.optim.optimizer", counters.count_steps)
+    if config.options.stall_timeout:
+        after_import("torch.cuda.graphs", counters.count_graph_replays)
+
+
+class Monitor:
+    def __init__(self, config: m.BootConfig, client: SupervisorClient) -> None:
+        self._config, self._client, self._main = config, client, _thread.get_ident()
+        self._meter = WaitMeter()
+        self._counts, self._reported, self._mark = (0, 0), (0, 0), object()
+        self._failed_reads = 0
+        self._started = time.monotonic(), _seconds_in_run_queue()
+
+    def start(self) -> None:
+        start_thread(self._run)
+
+    def _run(self) -> None:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGURG])  # faulthandler's, for when the GIL is held
+        self._client.send(m.Monitoring(_thread.get_native_id()))
+        period = min(1.0, (self._config.options.stall_timeout or 4) / 4)
+        pause, phase, report_at = 0.0, 0.0, 0.0
+        while self._client.is_connected:
+            start = time.monotonic()
+            self._client.wait(pause)
+            with self._client.lock:  # the program's end waits for it, so this thread is never in torch at shutdown
+                for request in self._client.requests():
+                    self._answer(request)
+                is_sampling = not self._client.has_ended and self._sample(pause, time.monotonic() - start)
+                if start >= report_at and not self._client.has_ended:
+                    report_at = start + period * 0.9
+                    self._report()
+            phase = (phase + _GOLDEN) % 1
+            pause = _SAMPLE * (0.5 + phase) if is_sampling else period
+
+    def _sample(self, pause: float, seconds: float) -> bool:
+        with suppress(Exception):
+            if not progress.has_groups():
+                return False
+            self._counts = entered, completed = progress.counts()
+            # gloo's counter stays behind after two collectives have finished out of order, so it is not enough.
+            waits = entered > completed and progress.is_in_torch(progress.main_frame(self._main))
+            # A rank that was in a collective would have let this thread have the GIL on time.
+            if self._meter.sample(counters.seen.steps or entered, seconds, min(pause, seconds) * waits):
+                starved = (_seconds_in_run_queue() - self._started[1]) / (time.monotonic() - self._started[0])
+                self._client.send(m.Waits(*self._meter.shares(), starved))
+            return self._config.size > 1
+        return False
+
+    def _report(self) -> None:
+        mark = self._mark
+        if self._config.options.stall_timeout:
+            try:
+                mark, self._failed_reads = progress.mark(), 0
+            except Exception:
+                mark, self._failed_reads = object(), self._failed_reads + 1  # so that it is never taken for a stall
+                if self._failed_reads == _BLIND_READS:
+                    self._client.log_once(_BLIND)
+        if (self._counts, mark) != (self._reported, self._mark):
+            self._client.send(m.Progress(*self._counts, has_moved=mark != self._mark))
+            self._reported, self._mark = self._counts, mark
+
+    def _answer(self, request: m.SnapshotWanted) -> None:
+        groups = progress.group_states() if request.groups and not self._client.has_ended else []
+        stack = _format(progress.main_frame(self._main))
+        self._client.send(m.Snapshot(request.round, self._config.rank, "running", stack, *self._counts, groups=groups))
+
+
+def _format(frame: Any) -> str:
+    """As supervisor/stacks.py gives faulthandler's stacks: the innermost call last, and without our own frames."""
+    lines: list[str] = []
+    while frame and len(lines) < _MOST_FRAMES:
+        if not frame.f_code.co_filename.startswith(_PACKAGE):
+            lines.append(f'File "{frame.f_code.co_filename}", line {frame.f_lineno} in {frame.f_code.co_name}')
+        frame = frame.f_back
+    return "\n".join(reversed(lines))
+
+
+def _seconds_in_run_queue() -> float:
+    fields = read_text(f"/proc/self/task/{os.getpid()}/schedstat").split()
+    return int(fields[1]) / 1e9 if fields else 0.0

@@ -1,0 +1,48 @@
+"""Telling the kernel's out-of-memory killer from any other sender of SIGKILL."""
+
+import re
+
+from ..files import read_text
+from ..ipc.loop import Loop
+from ..linux import cgroup_directories
+
+_REFRESH = 10.0  # an older kill, of a loader worker for one, explains no death now
+_UNLIMITED = 1 << 60
+
+
+class OomWatch:
+    """The kernel counts its kills in the victim's cgroup, which the ranks share with their supervisor."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._directories: list[str] = []
+        self._before = self._latest = 0
+
+    def start(self) -> None:
+        self._directories = cgroup_directories("memory")
+        self._latest = self._kills()
+        self._refresh()
+
+    def explain(self, peak: int) -> str:
+        """For a rank that has just died of SIGKILL: its peak and the limit, if the kernel has killed for memory."""
+        if self._kills() <= self._before:
+            return ""
+        self._before += 1
+        self._latest = max(self._latest, self._before)
+        texts = (
+            read_text(f"{one}/{name}") for one in self._directories for name in ("memory.max", "memory.limit_in_bytes")
+        )
+        limit = min((int(text) for text in texts if text.isdecimal()), default=_UNLIMITED)
+        bound = f"the limit is {limit >> 20} MiB" if limit < _UNLIMITED else "the node had no more"
+        return f"its peak was {peak >> 20} MiB, and {bound}"
+
+    def _refresh(self) -> None:
+        self._before, self._latest = self._latest, self._kills()
+        self._loop.after(_REFRESH, self._refresh)
+
+    def _kills(self) -> int:
+        texts = (
+            read_text(f"{one}/{name}") for one in self._directories for name in ("memory.events", "memory.oom_control")
+        )
+        found = re.search(r"(?m)^oom_kill (\d+)", next(filter(None, texts), ""))
+        return int(found[1]) if found else 0
