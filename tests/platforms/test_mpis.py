@@ -16,7 +16,7 @@ def mpi(request):
     prefix = platform(request.param)
     env = {"MPI4PY_LIBMPI": f"{prefix}/lib/libmpi.so.12", "LD_LIBRARY_PATH": f"{prefix}/lib"}
     if request.param == "intel":
-        env |= {"I_MPI_ROOT": str(prefix), "FI_PROVIDER": "tcp"}
+        env |= {"I_MPI_ROOT": str(prefix), "FI_PROVIDER_PATH": f"{prefix}/lib/libfabric"}
     return f"{prefix}/bin/mpiexec.hydra {STARTS[request.param]}", env
 
 

@@ -10,44 +10,41 @@ from torch import Tensor
 from .agreement import Agreement, header
 from .base import BadCall
 from .reductions import Reduction, reduction
-from .staging import PIECE, Staging, is_plain
+from .staging import PIECE, Staging
 
 Tensors = Sequence[Tensor]
 
 _BARRIER = header("barrier")
-_MOST_SHORTCUTS = 1024
+_MOST_PLANS = 1024
 
 
 class Collectives:
-    def __init__(self, module: Any, comm: Any, agreement: Agreement) -> None:
+    def __init__(self, backend: str, module: Any, comm: Any, agreement: Agreement) -> None:
         self.mpi, self.comm = module, comm
         self.rank, self.size = comm.rank, comm.size
         self._agreement, self._agree, self._memory = agreement, agreement.reach, Staging(module)
         self._reductions: dict[tuple[Any, int], Reduction] = {}
-        self._shortcuts: dict[tuple[Any, int, int], tuple[bytes, Any, Any]] = {}
-        self._buffer, self._allreduce, self._in_place = module.buffer.fromaddress, comm.Allreduce, module.IN_PLACE
+        self.plans: dict[tuple[Any, int, int], tuple[Any, ...]] = {}  # by dtype, operation and bytes
+        self._in_place = module.IN_PLACE
+        self._room = agreement.room if backend == "mpi" else 0  # under ucc, all data goes through UCC
 
     def barrier(self) -> None:
         self._agree(_BARRIER)
 
     def all_reduce(self, tensors: Tensors, op: Any) -> None:
-        """A call like an earlier one that needed no staging takes a short cut: a microsecond counts here."""
         tensor = _only(tensors)
-        if is_plain(tensor):
-            key = tensor.dtype, hash(op), (size := tensor.nbytes)
-            if shortcut := self._shortcuts.get(key):
-                call, datatype, operation = shortcut
-                message = self._buffer(tensor.data_ptr(), size), datatype
-                self._agree(call)
-                self._allreduce(self._in_place, message, operation)
-                return
-            how = self._reduction(tensor.dtype, op)
-            if how.dtype is tensor.dtype and how.name not in ("AVG", "PREMUL_SUM") and size <= PIECE:
-                if len(self._shortcuts) > _MOST_SHORTCUTS:
-                    self._shortcuts.clear()
-                self._shortcuts[key] = _header(f"all_reduce ({how.name})", tensor), how.datatype, how.operation
         if tensor.is_sparse:
             return self._sparse_all_reduce(tensor, op)
+        how = self._reduction(tensor.dtype, op)
+        is_direct = how.dtype is tensor.dtype and how.name not in ("AVG", "PREMUL_SUM") and not how.dtype.is_complex
+        if is_direct and 0 < tensor.numel() * tensor.itemsize <= PIECE:
+            call, _, _, carried, add = self._plan(tensor, op, how)
+            if add:
+                data = self._memory.stage_output(tensor).cpu()
+                carried[:] = memory = self._memory.whole(data)[0]
+                self._agree(call, add)
+                memory[:] = carried
+                return self._memory.unstage(tensor, data)
         self.reduce(tensors, op, None)
 
     def reduce(self, tensors: Tensors, op: Any, root: int | None) -> None:
@@ -178,6 +175,16 @@ class Collectives:
         )
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():
             tensor.copy_(total.coalesce())
+
+    def _plan(self, tensor: Tensor, op: Any, how: Reduction) -> tuple[Any, ...]:
+        """The header, datatype and operation; and for a sum that travels with the header, its carrier."""
+        if (key := (tensor.dtype, hash(op), size := tensor.numel() * tensor.itemsize)) not in self.plans:
+            if len(self.plans) > _MOST_PLANS:
+                self.plans.clear()
+            is_carried = how.name == "SUM" and size <= self._room
+            carrier = self._agreement.carrier(size, how.datatype) if is_carried else (None, None)
+            self.plans[key] = _header(f"all_reduce ({how.name})", tensor), how.datatype, how.operation, *carrier
+        return self.plans[key]
 
     def _reduction(self, dtype: Any, op: Any) -> Reduction:
         if (key := (dtype, hash(op))) not in self._reductions:

@@ -16,6 +16,7 @@ from torch.distributed import AllreduceOptions
 from ..errors import LaunchError
 from .base import BadCall, PythonGroup
 from .mpi_collectives import Collectives
+from .shortcut import all_reduce_shortcut
 from .transfer import Transfer, Transfers
 from .work import Runner
 
@@ -55,7 +56,7 @@ def create(
     with (scope or nullcontext)():
         comm = pairs.Dup()
     runner = Runner(backend, module, comm, timeout, abort)
-    return MpiGroup(backend, Collectives(module, comm, runner.agreement), pairs, runner)
+    return MpiGroup(backend, Collectives(backend, module, comm, runner.agreement), pairs, runner)
 
 
 class MpiGroup(PythonGroup):
@@ -68,11 +69,14 @@ class MpiGroup(PythonGroup):
         super().__init__(backend, collectives.rank, collectives.size)
         self._ops, self._pairs, self.runner, self._run = collectives, pairs, runner, runner.run
         self.transfers = Transfers(collectives.mpi, pairs, lambda: runner.timeout)
+        self._shortcut = all_reduce_shortcut(collectives, runner)
         self._pid = os.getpid()
 
     def allreduce(self, tensors: Any, opts: Any = None, *rest: Any, **named: Any) -> Any:
         if type(opts) is not AllreduceOptions:
             tensors, opts = _listed(tensors), _options(opts, *rest, **named)
+        elif len(tensors) == 1 and self._shortcut(tensors[0], opts):
+            return self.runner.finished
         return self._run("all_reduce", opts, tensors, self._ops.all_reduce, tensors, opts.reduceOp)
 
     def allreduce_coalesced(self, tensors: Tensors, *rest: Any, **named: Any) -> Any:

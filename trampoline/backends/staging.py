@@ -14,7 +14,7 @@ PIECE = 1 << 30  # bytes in one call; MPI counts in 32-bit integers
 _STRIDED, _PLAIN = torch.strided, (Tensor, torch.nn.Parameter)
 
 
-def is_plain(tensor: Tensor) -> bool:
+def _is_plain(tensor: Tensor) -> bool:
     """Whether the tensor's memory is on the CPU and holds just its values, in order."""
     dense = type(tensor) in _PLAIN and tensor.layout is _STRIDED and tensor.is_cpu and tensor.is_contiguous()
     return bool(dense and not (tensor.is_neg() or tensor.is_conj()))
@@ -33,7 +33,7 @@ class Staging:
             raise BadCall("only all_reduce takes a tensor that is not dense, and only a sparse COO one")
         if tensor.numel() and tensor.data_ptr() <= tensor.storage_offset() * tensor.itemsize:
             raise BadCall(f"this {type(tensor).__name__} on {tensor.device} has no memory of its own")
-        if is_plain(tensor) and dtype in (None, tensor.dtype):
+        if _is_plain(tensor) and dtype in (None, tensor.dtype):
             return tensor
         _synchronize(tensor)
         device = tensor.device if self._gpu_aware and tensor.is_cuda else "cpu"
@@ -56,7 +56,8 @@ class Staging:
     def unstage(self, tensor: Tensor, staged: Tensor) -> None:
         if staged is not tensor and staged.data_ptr() != tensor.data_ptr():
             with torch.inference_mode():
-                tensor.data.copy_(staged.view(tensor.shape))
+                # A copy that also converts gets the sign of a negative view wrong.
+                tensor.data.copy_(staged.view(tensor.shape).to(tensor.device, tensor.dtype))
             _synchronize(tensor)
 
     def whole(self, staged: Tensor, datatype: Any = None) -> list[Any]:

@@ -72,23 +72,24 @@ class Runner:
         self.agreement = Agreement(module, comm, self._current_timeout)
         self._backend, self._abort = backend, abort
         self._threads_allowed = module.Query_thread() == module.THREAD_MULTIPLE
-        self._turn = threading.RLock() if self._threads_allowed else ONE_AT_A_TIME
-        self._opts: Any = None  # of the collective in progress
+        self.turn = threading.RLock() if self._threads_allowed else ONE_AT_A_TIME
+        self.opts: Any = None  # of the collective in progress
         self._queue: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._queued: set[Pending] = set()
+        self.queued: set[Pending] = set()
         self._starting = threading.Lock()
         self._worker: threading.Thread | None = None
         self._closed = threading.Event()
-        self._finished = Pending([])  # a blocking call's caller only waits, so one answer serves all
-        self._finished.finish()
-        threading.Thread(target=self._guard, name="trampoline-mpi-watchdog", daemon=True).start()
+        self.finished = Pending([])  # a blocking call's caller only waits, so one answer serves all
+        self.finished.finish()
+        self._watchdog = threading.Thread(target=self._guard, name="trampoline-mpi-watchdog", daemon=True)
+        self._watchdog.start()
 
     def run(self, name: str, opts: Any, result: list[Any], call: Callable[..., object], *args: Any) -> Pending:
         self.entered += 1
         self.last = name
-        if not (opts.asyncOp or self._queued or profiler._is_profiler_enabled):
+        if not (opts.asyncOp or self.queued or profiler._is_profiler_enabled):
             self._call(opts, call, args)
-            return self._finished
+            return self.finished
         work = Pending(result)
         if profiler._is_profiler_enabled:
             with profiler.record_function(f"{self._backend}:{name}") as event:
@@ -103,7 +104,7 @@ class Runner:
                     target=self._serve, args=[_device()], name="trampoline-mpi", daemon=True
                 )
                 self._worker.start()
-        self._queued.add(work)
+        self.queued.add(work)
         self._queue.put((work, opts, call, args))
         return work
 
@@ -112,11 +113,12 @@ class Runner:
             self._queue.put(None)
             self._worker.join()
         self._closed.set()
+        self._watchdog.join()  # a thread that frees torch's objects while Python shuts down aborts the process
 
     def _call(self, opts: Any, call: Callable[..., object], args: tuple[Any, ...]) -> None:
-        with self._turn:
+        with self.turn:
             agreement = self.agreement
-            self._opts, agreement.is_due = opts, True
+            self.opts, agreement.is_due = opts, True
             try:
                 call(*args)
             except Exception as error:
@@ -124,11 +126,11 @@ class Runner:
                     agreement.refuse(error)
                 raise
             finally:
-                self._opts = None
+                self.opts = None
                 self.completed += 1
 
     def _current_timeout(self) -> float:
-        own = self._opts.timeout.total_seconds() if self._opts else 0
+        own = self.opts.timeout.total_seconds() if self.opts else 0
         return own if own > 0 else self.timeout
 
     def _serve(self, device: Any) -> None:
@@ -136,7 +138,7 @@ class Runner:
             torch.get_device_module(device).set_device(device)  # a new thread starts on device 0
         while item := self._queue.get():
             self._complete(*item)
-            self._queued.remove(item[0])
+            self.queued.remove(item[0])
             del item  # its tensors must not live until the next collective
 
     def _complete(self, work: Pending, opts: Any, call: Callable[..., object], args: tuple[Any, ...]) -> None:
@@ -151,7 +153,7 @@ class Runner:
         """A peer can also stop while the data moves. That call cannot be left, so the rank ends, as under NCCL."""
         step, seen, stuck_for = min(5.0, self.timeout / 4), -1, 0.0
         while not self._closed.wait(step):  # steps are counted, so that time in a suspended job is not
-            is_moving = self._opts and not (self.agreement.is_due or self.agreement.broken)
+            is_moving = self.opts and not (self.agreement.is_due or self.agreement.broken)
             seen, stuck_for = self.completed, stuck_for + step if is_moving and seen == self.completed else 0
             if stuck_for > self.timeout:
                 cause = f"an MPI collective did not complete within {self.timeout:g} s."

@@ -34,5 +34,6 @@ def _status(words: list[str]) -> NoReturn:
 
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # as for `| head`
     given = parse_status(words)
-    sys.stdout.buffer.write(status(given["job"], given["json"], given["stacks"]).encode(errors="replace") + b"\n")
+    text = status(given["job"], bool(given["json"]), bool(given["stacks"]))
+    sys.stdout.buffer.write(f"{text}\n".encode(errors="replace"))
     sys.exit(0)

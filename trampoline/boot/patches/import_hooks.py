@@ -3,7 +3,7 @@
 import importlib.util
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 _Around = Callable[[], AbstractContextManager[object]]
@@ -24,12 +24,12 @@ def after_import(name: str, action: Callable[[], object]) -> None:
 def around_import(name: str, around: _Around) -> None:
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
-    _finder.pending[name] = around
+    _finder.pending.setdefault(name, []).append(around)
 
 
 class _Finder:
     def __init__(self) -> None:
-        self.pending: dict[str, _Around] = {}
+        self.pending: dict[str, list[_Around]] = {}
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if not (around := self.pending.pop(name, None)):
@@ -44,7 +44,7 @@ class _Finder:
 
 
 class _Loader:
-    def __init__(self, loader: Any, around: _Around) -> None:
+    def __init__(self, loader: Any, around: list[_Around]) -> None:
         self._loader, self._around = loader, around
 
     def __getattr__(self, name: str) -> Any:
@@ -53,7 +53,9 @@ class _Loader:
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         _finder.pending.pop(module.__spec__.name, None)
-        with self._around():
+        with ExitStack() as stack:
+            for around in self._around:
+                stack.enter_context(around())
             self._loader.exec_module(module)
 
 
