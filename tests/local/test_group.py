@@ -12,6 +12,21 @@ def test_the_programs_call_replaces_the_group(job):
     assert job.run(RUN).quiet().rows == [{"rank": rank, "replaced": True, "timeout": 3, "size": 2} for rank in (0, 1)]
 
 
+def test_destroying_the_group_ends_its_threads(job):
+    """One that frees a tensor while Python shuts down aborts the process."""
+    job.program(f"""{TORCH}
+import pathlib
+def workers():
+    return sum("gloo_runloop" in path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm"))
+dist.all_reduce(torch.ones(1))
+before = workers()
+dist.destroy_process_group()
+time.sleep(0.5)
+show(ended=before > workers() == 0)
+""")
+    assert job.run(RUN).quiet().column("ended") == [True, True]
+
+
 def test_own_store_and_a_world_of_one(job):
     job.program(f"""{TORCH}
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)

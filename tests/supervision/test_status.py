@@ -29,7 +29,7 @@ def test_a_stuck_ranks_line(cluster, start):
     assert not list(cluster.directory.glob(".local/state/trampoline/*"))
 
 
-@pytest.mark.parametrize("way, shown", [("gil", "holds the GIL: p.py:23 in load_batch"), ("stopped", "stopped")])
+@pytest.mark.parametrize("way, shown", [("gil", "holds the GIL: p.py:24 in load_batch"), ("stopped", "stopped")])
 def test_a_rank_that_cannot_answer(job, way, shown):
     job.use("steps")
     job.run(f"{job.launch} trampoline python p.py {way} 1 & {ASK}; kill -CONT $(<up1); wait $!").quiet()

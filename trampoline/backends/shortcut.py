@@ -1,4 +1,4 @@
-"""A blocking all_reduce like an earlier one, in one function. For a small tensor, Python's calls are most of the time."""
+"""A blocking all_reduce like an earlier one, in one function: for a small tensor, Python's calls are the cost."""
 
 from collections.abc import Callable
 from typing import Any

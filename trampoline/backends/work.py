@@ -28,8 +28,17 @@ class Pending(dist.Work):
         self._future = self._finished.then(lambda finished: finished.value())
         self._done = threading.Event()
         self._error: Exception | None = None
+        self._profiled: Any = None
+
+    def profile(self, name: str) -> None:
+        self._profiled = torch.futures.Future()
+        with profiler.record_function(name) as event:
+            event._call_end_callbacks_on_future(self._profiled)
 
     def finish(self, error: Exception | None = None) -> None:
+        # The event ends before the caller wakes: once the profiler has stopped, that would write to freed memory.
+        if self._profiled is not None and profiler._is_profiler_enabled:
+            self._profiled.set_result(None)
         self._error = error
         self._done.set()
         if error:
@@ -92,8 +101,7 @@ class Runner:
             return self.finished
         work = Pending(result)
         if profiler._is_profiler_enabled:
-            with profiler.record_function(f"{self._backend}:{name}") as event:
-                event._call_end_callbacks_on_future(work.get_future())
+            work.profile(f"{self._backend}:{name}")
         # A future's callback runs on the worker, and may wait for a collective of its own.
         if not self._threads_allowed or threading.current_thread() is self._worker:
             self._complete(work, opts, call, args)

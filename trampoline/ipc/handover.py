@@ -1,10 +1,10 @@
 """Descriptors for boot, past a command in between that may close them, such as `conda run` or a profiler."""
 
 import os
+import select
 import socket
 import struct
 from collections.abc import Sequence
-from contextlib import suppress
 
 from .. import linux
 
@@ -38,21 +38,22 @@ def peer(connection: socket.socket) -> tuple[int, ...]:
 
 
 def offer(fds: Sequence[int]) -> str:
-    """Start a child that gives these away once. Returns the name to `take` them by."""
-    parent, (listener, name) = os.getpid(), listen()
-    if not os.fork():
+    """Start a process that gives these away once. Returns the name to `take` them by."""
+    owner, (listener, name) = os.getpid(), listen()
+    if not (middle := os.fork()):
         try:
-            linux.die_with_parent(parent)
-            socket.send_fds(accept(listener), [b"."], fds)
+            if not os.fork():  # a grandchild, since strace and gdb take every child for their own
+                while linux.stat(owner)[:1] not in ([], ["Z"]) and not select.select([listener], [], [], 0.2)[0]:
+                    pass
+                listener.settimeout(1)
+                socket.send_fds(accept(listener), [b"."], fds)
         finally:
             os._exit(0)
+    os.waitpid(middle, 0)
     listener.close()
     return name
 
 
 def take(name: str, count: int) -> list[int]:
     with connect(name) as connection:
-        fds = socket.recv_fds(connection, 1, count)[1]
-        with suppress(ChildProcessError):  # it is this process's child if the command in between has only exec'd
-            os.waitpid(peer(connection)[0] or os.getpid(), 0)
-    return fds
+        return socket.recv_fds(connection, 1, count)[1]

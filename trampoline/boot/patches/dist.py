@@ -4,6 +4,7 @@ import functools
 import inspect
 import os
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -32,7 +33,8 @@ class DistPatches:
         self._registry = BackendRegistry(config.options, mpi, abort)
         self._dist: Any = None
         self._real: dict[str, Any] = {}
-        self._ours: Any = None  # the wrapper's group, until the program replaces it
+        # The wrapper's group. gloo's threads run until its last reference is gone, and at shutdown they can abort.
+        self._ours: weakref.ref[Any] | None = None
         self._overruled: str | None = None  # the program's backend, where --backend won
         self._unusable_reason = ""  # why the wrapper's group cannot work
         self._is_forked = False
@@ -78,7 +80,7 @@ class DistPatches:
         )
         self._real["init_process_group"](name, store=store, rank=rank, world_size=size, timeout=timeout)
         sys.excepthook = hook
-        self._ours = self._dist.group.WORLD
+        self._ours = weakref.ref(self._dist.group.WORLD)
         if backend in _ON_A_GPU:
             self._handle("barrier", self._barrier)
 
@@ -90,7 +92,8 @@ class DistPatches:
                 vars(module)[name] = stand_in
 
     def _is_still_ours(self) -> bool:
-        return self._ours is not None and self._ours is self._dist.group.WORLD
+        ours = self._ours and self._ours()
+        return ours is not None and ours is self._dist.group.WORLD
 
     def _hides_from(self, frame: Any) -> bool:
         """While the wrapper's group is unused, there is none for code that would then make its own."""
@@ -137,7 +140,7 @@ class DistPatches:
             if (
                 self._unusable_reason
                 and backend in ("", "nccl")
-                and call.get("world_size", -1) in (-1, self._ours.size())
+                and call.get("world_size", -1) in (-1, self._config.size)
             ):
                 raise LaunchError(self._unusable_reason)
             if self._dist.get_backend() == "smddp" and backend in ("", "smddp"):
