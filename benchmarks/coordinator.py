@@ -8,8 +8,11 @@ import multiprocessing
 import os
 import resource
 import socket
+import subprocess
+import tempfile
 import time
 from dataclasses import replace
+from pathlib import Path
 
 from trampoline.ipc import messages as m
 from trampoline.ipc.channel import Channel
@@ -27,6 +30,10 @@ OPEN_FILES = 1024
 TIMEOUT = 600
 ENDS = (m.End("exit"), m.End("exit", 99), m.End("signal", 143), m.End("exception", 1, secondary=True))
 
+STACK = "\n".join(f'File "/opt/lib/python3.11/site-packages/torch/m{depth}.py", line 9 in f' for depth in range(20))
+WAITS = m.Waits(m.WaitShares(40, 0.1, 0.2, 0.3), m.WaitShares(20, 0.1, 0.2, 0.3), 0)
+ASKS = ((), ("--stacks",), ("--json",))
+
 FORK = multiprocessing.get_context("fork")
 
 
@@ -35,31 +42,53 @@ def request(task: int, tasks: int) -> m.JoinRequest:
     return m.JoinRequest(task, tasks, node, options=options, cpus="0-127", ports=(10001, 10000), nproc=PER_NODE)
 
 
+def ranks_of(task: int) -> range:
+    return range(task * PER_NODE, (task + 1) * PER_NODE)
+
+
 def say_all(channel: Channel, task: int, signalled: bool) -> None:
     """What a supervisor sends in a job that ends well, or on the scheduler's SIGTERM with mixed endings."""
-    ranks = range(task * PER_NODE, (task + 1) * PER_NODE)
+    ranks = ranks_of(task)
     phases = ("mpi", "torch", "store", "group", "program")
     messages: list[m.Message] = [
         *(m.PhaseChanged(rank, phase, "", {phase: 1.0}, {"torch": "2"}) for phase in phases for rank in ranks),
         m.TaskStarted(),
         *[m.Signalled("SIGTERM")] * signalled,
         *(m.RankEnded(rank, ENDS[rank % len(ENDS) * signalled]) for rank in ranks),
+        *(m.Usage(rank, 1 << 30, WAITS) for rank in ranks),
         m.TaskExited(stays=False),
     ]
     channel.send(b"".join(map(m.encode, messages)))
 
 
-def be_tasks(location: Location, mine: range, tasks: int, signalled: bool) -> None:
-    channels = [client.join(location, request(task, tasks), TIMEOUT) for task in mine]
-    for task, channel in zip(mine, channels, strict=True):
+def snapshots(task: int, number: int) -> bytes:
+    stacks = {rank: f'File "train.py", line {7 if rank == 77 else 30} in main\n{STACK}' for rank in ranks_of(task)}
+    found = (
+        m.Snapshot(number, rank, "running", stack, 9, 8, (), 1.0, 1 << 30, WAITS) for rank, stack in stacks.items()
+    )
+    return b"".join(map(m.encode, found))
+
+
+def be_tasks(location: Location, mine: range, tasks: int, mode: str) -> None:
+    channels = {task: client.join(location, request(task, tasks), TIMEOUT) for task in mine}
+    for task, channel in channels.items():
         assert client.wait_for_assignment(channel).ranks[0].rank == task * PER_NODE
-        say_all(channel, task, signalled)
-    for channel in channels:
+    if mode == "status":  # real nodes would encode their answers on their own cores
+        for answers in [{task: snapshots(task, number) for task in mine} for number in range(len(ASKS))]:
+            for channel in channels.values():
+                assert isinstance(channel.receive_one(), m.SnapshotWanted)
+            time.sleep(0.2)  # a supervisor measures CPU use for that long
+            for task, channel in channels.items():
+                channel.send(answers[task])
+        time.sleep(5)
+    for task, channel in channels.items():
+        say_all(channel, task, mode == "signalled")
+    for channel in channels.values():
         while not isinstance(channel.receive_one(), m.Release):
             pass
 
 
-def be_coordinator(location: Location, listener: socket.socket, tasks: int, signalled: bool) -> None:
+def be_coordinator(location: Location, listener: socket.socket, tasks: int, mode: str) -> None:
     start, before = time.monotonic(), resource.getrusage(resource.RUSAGE_SELF)
     ours, theirs = map(Channel, socket.socketpair())
     members = Server(request(0, tasks), {}, TIMEOUT, print).gather(listener, location, m.Endpoint((), 0), theirs)
@@ -67,8 +96,18 @@ def be_coordinator(location: Location, listener: socket.socket, tasks: int, sign
         member.channel.send(member.assignment)
     loop, report = Loop(), Report("simulation", tasks, time.time(), None)
     Coordinator(loop, Options(), report, members, print).start(watched=True)
-    loop.listen(ours, lambda message: loop.stop() if isinstance(message, m.Release) else None, print)
-    say_all(ours, 0, signalled)
+
+    def received(message: m.Message) -> None:
+        if isinstance(message, m.Release):
+            loop.stop()
+        elif isinstance(message, m.SnapshotWanted):
+            ours.send(snapshots(0, message.round))
+            if message.round == len(ASKS) - 1:
+                loop.after(5, lambda: say_all(ours, 0, False))
+
+    loop.listen(ours, received, print)
+    if mode != "status":
+        say_all(ours, 0, mode == "signalled")
     loop.run()
     assert all(record.end for record in report.ranks)
     wall, cpu = time.monotonic() - start, time.process_time()
@@ -76,16 +115,29 @@ def be_coordinator(location: Location, listener: socket.socket, tasks: int, sign
     print(f"{tasks:6}{wall:8.1f}{cpu:7.2f}{grown:7.1f}{cpu / tasks * 1e3:9.2f}{grown * 1024 / tasks:10.1f}", flush=True)
 
 
-def simulate(tasks: int, signalled: bool) -> None:
+def ask(tasks: int) -> None:
+    while not list(Path.home().glob(".local/state/trampoline/*.json")):
+        time.sleep(0.1)
+    time.sleep(5)
+    for options in ASKS:
+        start = time.monotonic()
+        text = subprocess.check_output(["trampoline", "status", *options], text=True, timeout=TIMEOUT)
+        print(f"status {''.join(options):9}{time.monotonic() - start:.2f} s for {tasks * PER_NODE} ranks", flush=True)
+        assert "train.py:7" in text and "no answer" not in text
+
+
+def simulate(tasks: int, mode: str) -> None:
     with network.listen(0, private=True) as listener:
         location = Location(os.urandom(12).hex(), False, (network.port_of(listener),), (network.LOOPBACK,))
         own = replace(location, is_coordinator=True)
-        processes = [FORK.Process(target=be_coordinator, args=(own, listener, tasks, signalled))]
+        processes = [FORK.Process(target=be_coordinator, args=(own, listener, tasks, mode))]
         processes[0].start()
     for first in range(1, tasks, PER_PROCESS):
         mine = range(first, min(tasks, first + PER_PROCESS))
-        processes.append(FORK.Process(target=be_tasks, args=(location, mine, tasks, signalled)))
+        processes.append(FORK.Process(target=be_tasks, args=(location, mine, tasks, mode)))
         processes[-1].start()
+    if mode == "status":
+        ask(tasks)
     for process in processes:
         process.join()
     if any(process.exitcode for process in processes):
@@ -95,13 +147,15 @@ def simulate(tasks: int, signalled: bool) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--nodes", type=int, nargs="+", default=(1024, 4096, 16384), help=f"of {PER_NODE} ranks each")
-    parser.add_argument("--signalled", action="store_true", help="end on SIGTERM, with mixed endings")
+    modes = "healthy: a job from start to end; signalled: it ends on SIGTERM; status: time `trampoline status`"
+    parser.add_argument("--mode", choices=("healthy", "signalled", "status"), default="healthy", help=modes)
     args = parser.parse_args()
 
     resource.setrlimit(resource.RLIMIT_NOFILE, (OPEN_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     print(" nodes  wall s  CPU s    MiB  ms/node  KiB/node", flush=True)
     for tasks in args.nodes:
-        simulate(tasks, args.signalled)
+        with tempfile.TemporaryDirectory() as os.environ["HOME"]:
+            simulate(tasks, args.mode)
 
 
 if __name__ == "__main__":

@@ -22,10 +22,10 @@ def time_in_turn(commands: Mapping[str, Sequence[str]], rounds: int) -> Times:
     return times
 
 
-def paired(ours: Sequence[float], theirs: Sequence[float]) -> str:
+def paired(ours: Sequence[float], theirs: Sequence[float], digits: int = 2) -> str:
     """The median of the rounds' ratios, with their quartiles."""
     low, median, high = statistics.quantiles([a / b for a, b in zip(ours, theirs, strict=True)], method="inclusive")
-    return f"{median:.2f} ({low:.2f} to {high:.2f})"
+    return f"{median:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
 def _time(command: Sequence[str]) -> float:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from .files import read_text
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 
 _libc = ctypes.CDLL(None)
 
@@ -21,6 +21,11 @@ def die_with_parent(parent: int) -> None:
 def become_subreaper() -> None:
     """Orphaned descendants become this process's children, so it can find them and wait for them."""
     _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def name_thread(name: str) -> None:
+    """As `top -H` and gdb show it."""
+    _libc.prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
 
 
 def signalfd(numbers: Iterable[int]) -> int:

@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from .. import linux
 from ..files import read_text
 from ..ipc import messages as m
 from . import progress
@@ -44,6 +45,7 @@ class Monitor:
         start_thread(self._run)
 
     def _run(self) -> None:
+        linux.name_thread("trampoline")
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGURG])  # faulthandler's, for when the GIL is held
         self._client.send(m.Monitoring(_thread.get_native_id()))
         period = min(1.0, (self._config.options.stall_timeout or 4) / 4)

@@ -64,6 +64,5 @@ class Probe:
         fields = linux.stat(self._rank.python_pid) if self._rank.pid and self._rank.is_alive else []
         if not fields:
             return 0.0, 0
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK"), int(fields[21]) * os.sysconf(
-            "SC_PAGE_SIZE"
-        )
+        ticks, pages = int(fields[11]) + int(fields[12]), int(fields[21])
+        return ticks / os.sysconf("SC_CLK_TCK"), pages * os.sysconf("SC_PAGE_SIZE")
