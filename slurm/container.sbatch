@@ -1,6 +1,6 @@
 #!/bin/bash
 # sbatch container.sbatch IMAGE.sif train.py [ARGS...]
-# The wrapper goes innermost, so the image must have it. This template has not been run.
+# The wrapper goes innermost, so the image must have it. This template has not run on a GPU.
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=4
 #SBATCH --gpus-per-node=4

@@ -40,6 +40,7 @@ def launch(gpu, name, rest):
         ("mpich", "--round-robin 2"),
         ("mpich", "--backend gloo"),
         ("mpich", "--backend cpu:gloo,cuda:nccl"),
+        ("mpich", "--backend cpu:mpi,cuda:nccl"),
         ("mpich", "--backend mpi"),
         ("aware", "--backend mpi"),
         ("ucc", "--backend ucc"),
@@ -67,7 +68,7 @@ def test_conformance(gpu, name, backend, more):
 
 @pytest.mark.parametrize("name, direct", [("mpich", False), ("ucc", False), ("aware", True)])
 def test_only_a_gpu_aware_mpi_gets_gpu_memory(gpu, name, direct):
-    gpu.program(f"{TORCH}show(direct=dist.group.WORLD._ops.stage(torch.ones(1, device='cuda')).is_cuda)")
+    gpu.program(f"{TORCH}show(direct=dist.group.WORLD._ops._memory.stage(torch.ones(1, device='cuda')).is_cuda)")
     assert launch(gpu, name, "--backend mpi python p.py").quiet().column("direct") == [direct] * 3
 
 
@@ -143,12 +144,13 @@ def test_two_ranks_on_one_gpu(gpu, rest):
 
 @pytest.mark.parametrize("late", [True, False])
 def test_an_allocator_setting_in_the_program(gpu, late):
+    """The wrapper can apply only a constant in time."""
     gpu.program(f"""
-os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"{".strip()" * late}
 {TORCH}one = torch.ones(1, device="cuda")
 show(kept=torch.cuda.memory_snapshot()[0]["is_expandable"])
 """)
-    result = gpu.run(f"trampoline {'' if late else '--no-dist-init'} python p.py").ok()
+    result = gpu.run("trampoline python p.py").ok()
     assert result.column("kept") == [not late] and ("PYTORCH_CUDA_ALLOC_CONF" in result.said) == late
 
 
@@ -197,7 +199,29 @@ def test_a_rank_ends_well_and_early(gpu, early):
 def test_a_collective_that_times_out(gpu):
     gpu.program(f"{TORCH}{SUM}if RANK == 1: time.sleep(600){SUM}")
     result = gpu.run(f"{SRUN} --timeout 10 --grace 0 python p.py", TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC="500")
-    assert result.status and "failed first" in result.said and "Timeout(ms)=10000" in result.err, result.err
+    assert result.status and "rank 1 on n02 never came" in result.said and "Timeout(ms)=10000" in result.err, result.err
+
+
+@pytest.mark.parametrize("start, ranks", [("-N3 -n3 trampoline", 3), ("-N1 -n1 trampoline --backend gloo", 2)])
+def test_forked_ranks_restart(gpu, start, ranks):
+    gpu.program(f"""{TORCH}
+if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" and RANK == 1:
+    torch.ones(1, device="cuda").item()
+    sys.exit(3)
+dist.all_reduce(total := torch.ones(1, device="cuda"))
+show(total=total.item(), drawn=torch.rand(1, device="cuda").item())
+""")
+    nproc = "gpu" if ranks == 3 else 2
+    result = gpu.run(f"srun {start} --nproc-per-node {nproc} --preload --max-restarts 1 --grace 0 p.py").ok()
+    assert result.column("total") == [ranks] * ranks and len(set(result.column("drawn"))) == ranks
+    assert "not safe" not in result.said
+
+
+def test_status_shows_who_waits_in_nccl(gpu):
+    gpu.program(f"{TORCH}{SUM}mark(f'up{{RANK}}')\nif RANK == 1: wait_for('go'){SUM}")
+    ask = "wait_for up0 up1 up2; sleep 1; trampoline status --json >json"
+    gpu.run(f"{SRUN} python p.py & {ask}; touch go; wait $!").quiet()
+    assert [rank["collectives_entered"] for rank in gpu.report("json")["ranks"]] == [2, 1, 2]
 
 
 @pytest.mark.parametrize("flags", ["", "--round-robin 2"])

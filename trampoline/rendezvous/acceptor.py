@@ -19,7 +19,7 @@ def raise_file_limit(connections: int) -> None:
     hard = FILE_LIMITS[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     if hard < (needed := connections + 32):
-        cause = f"{connections} ranks need {needed} open files on {socket.gethostname()}, whose hard limit is {hard}."
+        cause = f"{connections} tasks need {needed} open files on {socket.gethostname()}, whose hard limit is {hard}."
         raise LaunchError(cause, "raise the hard limit (ulimit -Hn)")
 
 

@@ -1,4 +1,4 @@
-"""One rank's process, as its supervisor sees it. `wait4` gives the verdict; boot's messages add detail."""
+"""One rank's process, as its supervisor sees it. `wait4` decides how it ended; boot's messages add detail."""
 
 import os
 import signal
