@@ -1,23 +1,23 @@
 """Training frameworks, unchanged and with default options, on two nodes."""
 
 import pytest
-from harness import platform
+from harness import library, platform
 
 
 def run(cluster, script):
     cluster.use("frameworks")
-    return cluster.run(f"export PATH={platform('frameworks')}/bin:$PATH; {script}", 600).ok()
+    return cluster.run(f"export PATH={platform('frameworks')}/bin:$PATH; {script}", 600, **library("mpich").env).ok()
 
 
-def check(result, ranks):
+def check(result, ranks, timeout=7200):
     assert result.column("rank") == list(range(ranks)) and result.column("size") == [ranks] * ranks, result.err
-    assert result.column("timeout") == [7200] * ranks and len(set(map(str, result.column("weights")))) == 1
+    assert result.column("timeout") == [timeout] * ranks and len(set(map(str, result.column("weights")))) == 1
 
 
 @pytest.mark.parametrize("name", ["accelerate", "trainer", "fabric 2 1", "lightning 2 1", "deepspeed", "hydra"])
 def test_under_srun(cluster, name):
     result = run(cluster, f"srun -N2 --ntasks-per-node=1 trampoline -- python p.py {name}")
-    check(result, 2)
+    check(result, 2, 1800 if name == "trainer" else 7200)  # on CPUs, Trainer drops ddp_timeout itself
     assert not result.said
 
 

@@ -58,12 +58,13 @@ def test_other_releases_of_python_and_torch(cluster, check_weights, name):
 def test_torchx_on_ray(cluster, backend):
     cluster.write("work/p.py", (PROGRAMS / "kit.py").read_text() + ALL_REDUCE)
     ray = "ray start --num-cpus 1 --object-store-memory 100000000 --disable-usage-stats"
+    own_tmp = "mount -t tmpfs none /dev/shm"  # Ray keeps the node's address in a file there
     component = f"dist.ddp -j 2x1 --cpu 1 --memMB 100 --rdzv_backend {backend} -m trampoline -- -- python p.py"
     result = cluster.run(
         f"""
         export PATH={platform("ray")}/bin:$PATH RAY_USAGE_STATS_ENABLED=0 RAY_worker_niceness=0 RAY_TMPDIR=/dev/shm
         on n01 {ray} --head --node-ip-address 10.77.0.11 --dashboard-host 10.77.0.11 >&2
-        on n02 {ray} --address 10.77.0.11:6379 --node-ip-address 10.77.0.12 >&2
+        on n02 unshare --mount sh -c '{own_tmp}; {ray} --address 10.77.0.11:6379 --node-ip-address 10.77.0.12' >&2
         cd work
         for attempt in 1 2 3 4; do  # under static, TorchX itself hangs if replica 1 happens to start first
             app=$(on n01 torchx run -s ray -cfg dashboard_address=10.77.0.11:8265,working_dir=. {component})

@@ -196,9 +196,9 @@ class Collectives:
             if root is None:
                 self.comm.Allreduce(self._in_place, piece, how.operation)
             elif root == self.rank:
-                self.comm.Reduce(self._in_place, piece, how.operation, root)
-            else:
-                self.comm.Reduce(piece, None, how.operation, root)
+                self.comm.Ireduce(self._in_place, piece, how.operation, root).Wait()
+            else:  # Intel MPI's blocking Reduce crashes unless the root is 0
+                self.comm.Ireduce(piece, None, how.operation, root).Wait()
 
     def _exchange(self, call: bytes, sends: Mapping[int, Tensor], outputs: Mapping[int, Tensor]) -> None:
         """It serves all uneven collectives. Each mapping has a tensor for some of the ranks."""

@@ -69,6 +69,7 @@ class Mpi:
     def __init__(self, config: BootConfig, client: SupervisorClient) -> None:
         self.family = self.library = ""  # known once the library is loaded
         self.started = False
+        self._is_left_alone = False
         self._config, self._client = config, client
         self._pid = os.getpid()
         self._module: Any = None
@@ -128,6 +129,10 @@ class Mpi:
             self._init()
         return self._module
 
+    def leave_alone(self) -> None:
+        """The program starts a world of its own, so an MPI that it starts need not match the launcher."""
+        self._is_left_alone = True
+
     def advice(self) -> str:
         return advise(self.family, self._config.launcher, self._config.pmi)
 
@@ -182,7 +187,7 @@ class Mpi:
 
     @contextmanager
     def _imported_by_program(self) -> Iterator[None]:
-        if os.getpid() != self._pid:
+        if os.getpid() != self._pid or self._is_left_alone:
             yield
             return
         with held_back():
@@ -214,6 +219,7 @@ class Mpi:
             os.environ.update(self._pmi)
             try:
                 self._init_thread(level)
+                module.COMM_WORLD.Barrier()  # over libfabric's sockets, peers stay in MPI_Init until our next call
             except module.Exception as error:
                 raise MpiMismatch(LaunchError(f"MPI_Init of {self.library} failed ({error}).", fix)) from None
             for name in self._pmi:

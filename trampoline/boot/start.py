@@ -68,9 +68,13 @@ def _take_descriptors(config: m.BootConfig, name: str) -> m.BootConfig:
 
 
 def _start_up(config: m.BootConfig, client: SupervisorClient, mpi: Mpi, ending: Ending) -> m.Plan:
+    def leave_world() -> None:
+        patches.drop_group()
+        mpi.leave_alone()
+
     patches = DistPatches(config, client, mpi, ending.abort)
     after_import("torch.distributed", patches.install)
-    lightning.install(config, patches.drop_group)
+    lightning.install(config, leave_world)
     if config.watched:
         monitor.prepare(config)
     with without_collection():

@@ -20,16 +20,16 @@ _CHOOSE = "_choose_and_init_cluster_environment"
 _OF_A_RANK = ("TORCHELASTIC_RUN_ID", "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
 
-def install(config: BootConfig, drop_group: Callable[[], None]) -> None:
+def install(config: BootConfig, leave_world: Callable[[], object]) -> None:
     if lightning_prefers_slurm(config, os.environ):
         for name in LIGHTNING:
             after_import(name, lambda: os.environ.pop("TORCHELASTIC_RUN_ID", None))
     if config.is_task and config.launcher != "torchrun":
         for module in _CONNECTORS:
-            after_import(module, partial(_allow_own_workers, module, drop_group))
+            after_import(module, partial(_allow_own_workers, module, leave_world))
 
 
-def _allow_own_workers(module: str, drop_group: Callable[[], None]) -> None:
+def _allow_own_workers(module: str, leave_world: Callable[[], object]) -> None:
     """A process that is alone on its node, and asks for several devices, starts the other workers itself."""
     connector = getattr(sys.modules[module], _CONNECTORS[module], None)
     if not (real := getattr(connector, _CHOOSE, None)):
@@ -37,7 +37,7 @@ def _allow_own_workers(module: str, drop_group: Callable[[], None]) -> None:
 
     def choose(self: Any) -> Any:
         if os.environ.get("LOCAL_WORLD_SIZE") == "1" and len(getattr(self, "_parallel_devices", ())) > 1:
-            drop_group()
+            leave_world()
             for name in _OF_A_RANK:
                 os.environ.pop(name, None)
         return real(self)
