@@ -107,7 +107,8 @@ def test_a_job_named_bash_is_a_real_step(cluster):
 
 def test_rank_exported_by_the_batch_script_is_replaced(cluster):
     result = cluster.run(f"srun -N2 -n3 {DRY}", RANK="0", WORLD_SIZE="8", LOCAL_RANK="0")
-    check_layout(result.quiet().rows, ["n01", "n01", "n02"])
+    check_layout(result.ok().rows, ["n01", "n01", "n02"])
+    assert result.said.count("WORLD_SIZE is 8, but the launcher started 3") == 1
 
 
 def test_the_users_master_is_kept(cluster):

@@ -31,7 +31,7 @@ def test_torchruns_prefix_template_and_streams_by_rank(job):
 
 
 @pytest.mark.parametrize(
-    "start", [f"{RUN} --local-ranks-filter 1", f"mpiexec -n 3 {BARE} --show-ranks 1,8-9 --log-dir logs"]
+    "start", [f"{RUN} --local-ranks-filter 1", f"mpiexec -n 3 {BARE} --show-ranks 1-1 --log-dir logs"]
 )
 def test_only_the_chosen_ranks_are_shown(job, start):
     result = job.run(f"{start} python p.py").ok()

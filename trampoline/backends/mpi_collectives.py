@@ -16,6 +16,7 @@ Tensors = Sequence[Tensor]
 
 _BARRIER = header("barrier")
 _MOST_PLANS = 1024
+_MOST_WIDENED = 1 << 24  # elements at a time, since a wider copy of a large tensor might not fit in memory
 
 
 class Collectives:
@@ -49,25 +50,31 @@ class Collectives:
 
     def reduce(self, tensors: Tensors, op: Any, root: int | None) -> None:
         """With a `root`, only that rank's tensor changes."""
+        self._agreement.is_due = True  # also where this is one step of another collective
         tensor = _only(tensors)
         how, changes = self._reduction(tensor.dtype, op), root is None or self._is_root(root)
-        data = how.prepared((self._memory.stage_output if changes else self._memory.stage)(tensor, how.dtype), op)
+        stage = self._memory.stage_output if changes else self._memory.stage
+        in_parts = how.dtype is not tensor.dtype and tensor.numel() > _MOST_WIDENED
+        data = stage(tensor) if in_parts else how.prepared(stage(tensor, how.dtype), op)
         self._agree(_header(f"{'all_reduce' if root is None else f'reduce to {root}'} ({how.name})", tensor))
-        self._reduce(data, how, root)
+        if in_parts:
+            for part in data.detach().view(-1).split(_MOST_WIDENED):
+                self.reduce([part], op, root)
+        else:
+            self._reduce(data, how, root)
         if changes:
-            self._memory.unstage(tensor, how.finished(data, self.size))
+            self._memory.unstage(tensor, data if in_parts else how.finished(data, self.size))
 
     def reduce_scatter(self, outputs: Tensors, lists: Sequence[Tensors], op: Any) -> None:
         output, parts = _only(outputs), self._one_for_each(_only(lists))
         how = self._reduction(output.dtype, op)
         _check(parts[self.rank], output, others=parts)
         self._memory.stage_output(output)
-        pieces = [how.prepared(self._memory.stage(part, how.dtype), op) for part in parts]
-        pieces[self.rank] = self._memory.stage(pieces[self.rank].detach().clone())
+        own = self._memory.stage(self._memory.stage(parts[self.rank]).detach().clone())
         self._agree(_header(f"reduce_scatter ({how.name})", *parts))
-        for root, piece in enumerate(pieces):
-            self._reduce(piece, how, root)
-        self._memory.unstage(output, how.finished(pieces[self.rank], self.size))
+        for root, part in enumerate(parts):
+            self.reduce([own if root == self.rank else part], op, root)
+        self._memory.unstage(output, own)
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, op: Any) -> None:
         how, memory = self._reduction(output.dtype, op), self._memory

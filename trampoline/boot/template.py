@@ -40,7 +40,7 @@ def serve(config: m.BootConfig) -> m.BootConfig:
     channel.close()
     assert request.plan and config.plan
     # Those that all ranks share are set already, and `env X=1 python` may have changed them since.
-    own = {name: value for name, value in request.plan.variables.items() if name not in config.plan.variables}
+    own = {name: value for name, value in request.plan.variables.items() if config.plan.variables.get(name) != value}
     config = enter(replace(request, plan=replace(request.plan, variables=own), fds=request.fds.renumbered(channel.fds)))
     _reseed()
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)

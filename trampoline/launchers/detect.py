@@ -19,6 +19,8 @@ def identify(context: Context, options: Options) -> Identity:
     launcher = choose(context, options)
     identity = _read(launcher, context) if launcher else Identity("none", context.host)
     identity = _overrule(identity, options)
+    if identity.order:  # any rank but 0 will do, until the rendezvous has counted those that come before it
+        identity = replace(identity, rank=identity.size - 1)
     if identity.rank is None and options.world_size in (None, 1):
         warning = "" if options.launcher or options.world_size else slurm.outside_step(context) or _hidden(context)
         sources = {"rank": "no launcher", "size": "no launcher"}

@@ -20,6 +20,5 @@ def refine(identity: Identity, context: Context) -> Identity:
     first = f"{replica[1]}-0-0" if replica and in_jobset else f"{job}-0"
     master = identity.coordinator_host or first + dot + domain
     if replica and int(replica[2]) and master.partition(".")[0] == f"{replica[1]}-0-0":
-        # The pod cannot know how many come before it. Any rank but 0 will do until the rendezvous has counted.
-        identity = replace(identity, rank=identity.size - 1, order=(int(replica[2]), int(index)))
+        identity = replace(identity, order=(int(replica[2]), int(index)))
     return replace(identity, coordinator_host=master)

@@ -1,5 +1,6 @@
 """The supervisor: the launcher's task, which stays as the parent of its ranks."""
 
+import gc
 import os
 import resource
 import signal
@@ -107,6 +108,8 @@ class Supervisor:
         self._told: dict[type[m.Message], m.Message] = {m.Idle: m.Idle(False)}
 
     def _run_loop(self) -> None:
+        gc.freeze()  # the collector was off for start-up, but this process lasts as long as the job
+        gc.enable()
         if isinstance(self._join, Joined):
             self._connect(self._join)
         else:
