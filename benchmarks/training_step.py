@@ -1,5 +1,7 @@
 """A DDP step and an FSDP2 step of a small transformer, on the mpi backend and on gloo.
 
+The test cluster's nodes share their cores, so first export OMP_NUM_THREADS=1.
+
 Usage: slurm/cluster -N 2 srun -N2 --mpi=pmi2 trampoline --backend mpi -- python benchmarks/training_step.py
 """
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from timing import Times, paired
 
 STEPS = 5
+WARM_UP = 12  # turns, in which a rank still samples its waiting without a rest
 
 
 def be_rank() -> None:
@@ -67,15 +68,15 @@ class Job:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--pairs", type=int, default=8, help="of jobs")
-    parser.add_argument("--turns", type=int, default=20, help="for each job")
+    parser.add_argument("--pairs", type=int, default=4, help="of jobs")
+    parser.add_argument("--turns", type=int, default=30, help="for each job")
     args = parser.parse_args()
 
     times: Times = {"watched": [], "unwatched": []}
     ours = running = 0.0
     for _ in range(args.pairs):
         jobs = {"watched": Job(), "unwatched": Job("--no-watch")}
-        for job in jobs.values():
+        for job in [*jobs.values()] * WARM_UP:
             job.turn()
         ours -= jobs["watched"].our_seconds()
         for index in range(args.turns):

@@ -28,6 +28,10 @@ def name_thread(name: str) -> None:
     _libc.prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
 
 
+def release_free_memory() -> None:
+    getattr(_libc, "malloc_trim", int)(0)  # musl has none
+
+
 def signalfd(numbers: Iterable[int]) -> int:
     """A descriptor that is readable while one of these blocked signals is pending."""
     mask = (ctypes.c_uint64 * 16)(sum(1 << (number - 1) for number in numbers))

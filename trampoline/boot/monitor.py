@@ -18,6 +18,7 @@ from .waits import WaitMeter
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _SAMPLE = 0.03  # seconds between samples, on average
+_DENSE_WINDOWS, _REST = 5, 4  # after those, sampling rests four times as long as each window took
 _GOLDEN = 0.618034  # spreads the pauses evenly, so that no step time aliases with them
 _MOST_FRAMES = 100
 _BLIND_READS = 3  # a read can also fail while the program imports torch or changes its groups
@@ -39,6 +40,7 @@ class Monitor:
         self._meter = WaitMeter()
         self._counts, self._reported, self._mark = (0, 0), (0, 0), object()
         self._failed_reads = 0
+        self._window_start = self._resumes_at = 0.0
         self._started = time.monotonic(), _seconds_in_run_queue()
 
     def start(self) -> None:
@@ -49,32 +51,39 @@ class Monitor:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGURG])  # faulthandler's, for when the GIL is held
         self._client.send(m.Monitoring(_thread.get_native_id()))
         period = min(1.0, (self._config.options.stall_timeout or 4) / 4)
-        pause, phase, report_at = 0.0, 0.0, 0.0
+        is_sampling, pause, phase, report_at = False, 0.0, 0.0, 0.0
         while self._client.is_connected:
             start = time.monotonic()
             self._client.wait(pause)
             with self._client.lock:  # the program's end waits for it, so this thread is never in torch at shutdown
                 for request in self._client.requests():
                     self._answer(request)
-                is_sampling = not self._client.has_ended and self._sample(pause, time.monotonic() - start)
+                is_sampling = not self._client.has_ended and self._sample(is_sampling, pause, time.monotonic() - start)
                 if start >= report_at and not self._client.has_ended:
                     report_at = start + period * 0.9
                     self._report()
             phase = (phase + _GOLDEN) % 1
             pause = _SAMPLE * (0.5 + phase) if is_sampling else period
 
-    def _sample(self, pause: float, seconds: float) -> bool:
+    def _sample(self, was_sampling: bool, pause: float, seconds: float) -> bool:
+        """Returns whether the next pause is a sample too."""
         with suppress(Exception):
             if not progress.has_groups():
                 return False
             self._counts = entered, completed = progress.counts()
+            now = time.monotonic()
+            if not was_sampling:
+                self._window_start = now
+                return self._config.size > 1 and now >= self._resumes_at
             # gloo's counter stays behind after two collectives have finished out of order, so it is not enough.
             waits = entered > completed and progress.is_in_torch(progress.main_frame(self._main))
             # A rank that was in a collective would have let this thread have the GIL on time.
             if self._meter.sample(counters.seen.steps or entered, seconds, min(pause, seconds) * waits):
-                starved = (_seconds_in_run_queue() - self._started[1]) / (time.monotonic() - self._started[0])
-                self._client.send(m.Waits(*self._meter.shares(), starved))
-            return self._config.size > 1
+                starved = (_seconds_in_run_queue() - self._started[1]) / (now - self._started[0])
+                self._client.send(waits_now := m.Waits(*self._meter.shares(), starved))
+                rest = _REST * (now - self._window_start) * (waits_now.whole.windows >= _DENSE_WINDOWS)
+                self._window_start, self._resumes_at = now, now + rest
+            return now >= self._resumes_at
         return False
 
     def _report(self) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from ..ipc.messages import WaitShares
 
 _WINDOW_SECONDS, _WINDOW_STEPS = 1.2, 8
-_RECENT_WINDOWS = 20
+_RECENT_WINDOWS = 8
 _LONG = 1.5  # times the median; such a step saves a checkpoint or evaluates, and is left out
 
 

@@ -24,7 +24,7 @@ class Straggler:
 
 
 def find(waits: Mapping[int, Waits], hosts: Sequence[str]) -> Straggler | None:
-    """The last half minute or so counts first, and then the whole run."""
+    """The last minute or so counts first, and then the whole run."""
     for period in ("recent", "whole"):
         shares = {rank: getattr(one, period) for rank, one in waits.items() if one.whole.windows >= _FEWEST_WINDOWS}
         if len(shares) < 2:

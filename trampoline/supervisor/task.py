@@ -110,6 +110,7 @@ class Supervisor:
     def _run_loop(self) -> None:
         gc.freeze()  # the collector was off for start-up, but this process lasts as long as the job
         gc.enable()
+        self._loop.after(1, linux.release_free_memory)
         if isinstance(self._join, Joined):
             self._connect(self._join)
         else:
