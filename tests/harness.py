@@ -247,6 +247,20 @@ def platform(name):
     return ROOT / ".envs" / name
 
 
+def plugin(name):
+    """A module that registers a backend which, like smddp, can be started only once."""
+    return f"""
+        import torch.distributed as dist
+        made = []
+        def create(store, rank, size, timeout):
+            assert not made and not dist.is_initialized()
+            made.append(dist.ProcessGroupGloo(store, rank, size, timeout))
+            return made[0]
+        dist.Backend.register_backend("{name}", create, devices=["cpu"])
+    """
+
+
+SMDDP = "smdistributed/dataparallel/torch/torch_smddp.py"
 TORCH = "import torch, torch.distributed as dist\n"
 ALL_REDUCE = """
 import socket, torch, torch.distributed as dist

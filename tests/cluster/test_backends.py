@@ -1,7 +1,7 @@
 """Every backend by one flag."""
 
 import pytest
-from harness import ALL_REDUCE, SRUN_MPI, TORCH, check_conformance, library
+from harness import ALL_REDUCE, SMDDP, SRUN_MPI, TORCH, check_conformance, library, plugin
 
 
 def srun(cluster, name, rest, **variables):
@@ -78,22 +78,6 @@ if RANK != 1:
 """)
     result = srun(cluster, name, "python p.py").quiet()
     assert result.column("total") == [4, 4] and result.column("backends") == [["gloo", backend]] * 2
-
-
-def plugin(name):
-    """A module that registers a backend which, like smddp, can be started only once."""
-    return f"""
-        import torch.distributed as dist
-        made = []
-        def create(store, rank, size, timeout):
-            assert not made and not dist.is_initialized()
-            made.append(dist.ProcessGroupGloo(store, rank, size, timeout))
-            return made[0]
-        dist.Backend.register_backend("{name}", create, devices=["cpu"])
-    """
-
-
-SMDDP = "smdistributed/dataparallel/torch/torch_smddp.py"
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from harness import ALL_REDUCE, BARE, library
 
 RUN = "trampoline -- python p.py"
 
-# Prints the ports at which the next step's hub will be, by the wrapper's own rule.
+# Prints the ports at which the next step's coordinator will be, by the wrapper's own rule.
 PORTS = """
 from _hpc_trampoline.launchers.identity import Identity
 from _hpc_trampoline.options import Options

@@ -1,7 +1,7 @@
 """Every backend by one flag."""
 
 import pytest
-from harness import ALL_REDUCE, TORCH, library
+from harness import ALL_REDUCE, SMDDP, TORCH, library, plugin
 
 
 @pytest.mark.parametrize("name", ["openmpi4", "mpich"])
@@ -25,22 +25,6 @@ show(counts=[member._get_sequence_number_for_group() for member in dist.group.WO
 """)
     for counts in job.run("mpiexec -n 2 trampoline --round-robin 3 python p.py").quiet().column("counts"):
         assert len(counts) == 3 and counts[0] - 1 == counts[1] == counts[2]
-
-
-def plugin(name):
-    """A module that registers a backend which, like smddp, can be started only once."""
-    return f"""
-        import torch.distributed as dist
-        made = []
-        def create(store, rank, size, timeout):
-            assert not made and not dist.is_initialized()
-            made.append(dist.ProcessGroupGloo(store, rank, size, timeout))
-            return made[0]
-        dist.Backend.register_backend("{name}", create, devices=["cpu"])
-    """
-
-
-SMDDP = "smdistributed/dataparallel/torch/torch_smddp.py"
 
 
 def test_smddp_is_the_default_under_its_launcher(job):
