@@ -94,6 +94,7 @@ class BackendRegistry:
         defaults = dict(dist.Backend.default_device_backend_map)
         dist.Backend.register_backend(name, create, devices=["cpu", "cuda", "xpu"])
         dist.Backend.default_device_backend_map.update(defaults)
+        torch_compat.skip_flight_recorder(name)
         self._public[name] = public
         return name
 

@@ -1,8 +1,10 @@
 """The end of a Python rank: report it to the supervisor, and tear down only after a clean one."""
 
 import atexit
+import gc
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
@@ -92,6 +94,8 @@ class Ending:
             self._client.end(End("exit"))
         elif self._exits_quickly and (self._failure.kind, self._failure.status) == ("exception", 1):
             quick_exit.finalize_program(1)
+        if "triton" in sys.modules:  # its nanobind prints each object that shutdown has not freed
+            gc.unfreeze()
 
 
 def _origin(error: BaseException | None) -> tuple[bool, bool]:

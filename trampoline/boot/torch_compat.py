@@ -39,6 +39,11 @@ def is_plugin(backend: str) -> bool:
     return backend.upper() in _c10d().Backend._plugins
 
 
+def skip_flight_recorder(backend: str) -> None:
+    """torch 2.16 hooks its recorder to any other backend, and that fails on a group written in Python."""
+    getattr(_c10d(), "_FR_SELF_RECORDING_BACKENDS", set[str]()).add(backend)
+
+
 def rendezvous_names() -> list[str]:
     return sorted(sys.modules["torch.distributed.elastic.rendezvous"].rendezvous_handler_registry._registry)
 
