@@ -49,7 +49,7 @@ def test_the_summary_has_a_hidden_ranks_last_lines(job, flags):
 
 def test_a_progress_bar_moves_before_its_line_ends(job):
     job.program("RANK or os.write(2, b'\\r 50%'); wait_for('seen')")
-    job.run(f"{RUN} --tee 3 p.py 2>err & until grep -q 50% err; do sleep 0.02; done; touch seen; wait $!").quiet()
+    job.run(f"{RUN} --tee 3 p.py 2>err & until grep -qs 50% err; do sleep 0.02; done; touch seen; wait $!").quiet()
     assert (job.directory / "err").read_bytes() == b"\r[default0]: 50%\n"
 
 

@@ -66,7 +66,7 @@ def test_no_restart_after_the_schedulers_signal(site, two_tasks):
 def test_a_signal_in_the_grace_calls_the_restart_off(job):
     job.program(failing(1, "sys.exit(3)"))
     start = f"{BARE} --nproc-per-node 2 --max-restarts 3 --grace 60 p.py 2>err"
-    result = job.run(f"{start} & until grep -q restarting err; do sleep 0.02; done; kill $!; wait $!")
+    result = job.run(f"{start} & until grep -qs restarting err; do sleep 0.02; done; kill $!; wait $!")
     assert result.status == 3 and result.out.count("unflushed") == 2
 
 
