@@ -88,6 +88,8 @@ def test_mpi_without_mpirun_and_after_a_restart(cluster, start, on_node):
 
 def test_a_rank_that_raises_before_a_restart_loses_no_output(job):
     job.use("unflushed_at_failure")
-    job.run("trampoline --nproc-per-node 2 --max-restarts 1 p.py").ok()
-    assert [job.read(name) for name in ("global", "local", "held", "native", "atexit", "thread")] == ["kept"] * 6
-    assert job.run("zcat <packed").quiet().out == "kept"
+    assert "C handler of rank 1" in job.run("trampoline --nproc-per-node 2 --max-restarts 1 p.py").ok().out
+    for rank in (0, 1):
+        names = ("global", "local", "held", "native", "atexit", "thread")
+        assert [job.read(f"{rank}/{name}") for name in names] == ["kept"] * 6
+        assert job.run(f"zcat <{rank}/packed").quiet().out == "kept"

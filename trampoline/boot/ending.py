@@ -93,7 +93,7 @@ class Ending:
         if not self._failure:
             self._client.end(End("exit"))
         elif self._exits_quickly and (self._failure.kind, self._failure.status) == ("exception", 1):
-            quick_exit.finalize_program(1)
+            quick_exit.finalize_program(1, self._failure.secondary)
         if "triton" in sys.modules:  # its nanobind prints each object that shutdown has not freed
             gc.unfreeze()
 
