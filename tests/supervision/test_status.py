@@ -98,6 +98,11 @@ def test_a_rank_that_saves_checkpoints_is_no_straggler(cluster):
     assert cluster.report()["straggler"] is None
 
 
+def test_a_rank_whose_worker_thread_lacks_a_core_is_no_straggler(job):
+    job.use("starved_worker")
+    job.run(f"{job.launch} trampoline python p.py", 180).quiet()
+
+
 @pytest.mark.parametrize("tasks", ["-n3 trampoline", "--ntasks-per-node=1 trampoline --nproc-per-node 2"])
 def test_a_rank_that_outgrows_its_memory(cgroups, tasks):
     cgroups.program(failing(2, "kept = [b'x' * 10_000_000 + bytes([n]) for n in range(200)]"))

@@ -52,7 +52,7 @@ def sampled(work, seed):
                 meter.sample(number + is_waiting, pause, pause * is_waiting)
                 now += pause
             start += max(seconds)
-        waits[rank] = m.Waits(*meter.shares(), 0)
+        waits[rank] = m.Waits(*meter.shares())
     return straggler.find(waits, "abc")
 
 

@@ -8,7 +8,6 @@ from contextlib import suppress
 from typing import Any
 
 from .. import linux
-from ..files import read_text
 from ..ipc import messages as m
 from . import progress
 from .client import SupervisorClient, start_thread
@@ -41,7 +40,6 @@ class Monitor:
         self._counts, self._reported, self._mark = (0, 0), (0, 0), object()
         self._failed_reads = 0
         self._window_start = self._resumes_at = 0.0
-        self._started = time.monotonic(), _seconds_in_run_queue()
 
     def start(self) -> None:
         start_thread(self._run)
@@ -79,8 +77,7 @@ class Monitor:
             waits = entered > completed and progress.is_in_torch(progress.main_frame(self._main))
             # A rank that was in a collective would have let this thread have the GIL on time.
             if self._meter.sample(counters.seen.steps or entered, seconds, min(pause, seconds) * waits):
-                starved = (_seconds_in_run_queue() - self._started[1]) / (now - self._started[0])
-                self._client.send(waits_now := m.Waits(*self._meter.shares(), starved))
+                self._client.send(waits_now := m.Waits(*self._meter.shares()))
                 rest = _REST * (now - self._window_start) * (waits_now.whole.windows >= _DENSE_WINDOWS)
                 self._window_start, self._resumes_at = now, now + rest
             return now >= self._resumes_at
@@ -113,8 +110,3 @@ def _format(frame: Any) -> str:
             lines.append(f'File "{frame.f_code.co_filename}", line {frame.f_lineno} in {frame.f_code.co_name}')
         frame = frame.f_back
     return "\n".join(reversed(lines))
-
-
-def _seconds_in_run_queue() -> float:
-    fields = read_text(f"/proc/self/task/{os.getpid()}/schedstat").split()
-    return int(fields[1]) / 1e9 if fields else 0.0

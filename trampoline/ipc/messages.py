@@ -295,7 +295,7 @@ class WaitShares(Message):
 class Waits(Message):
     whole: WaitShares
     recent: WaitShares
-    starved: float  # the share of the time for which the rank has waited for a core
+    starved: float = 0  # the share of the time for which the rank has waited for a core; the supervisor adds it
 
 
 class GroupState(Message):

@@ -14,6 +14,7 @@ from ..ipc.loop import Loop
 from . import stacks
 from .memory import OomWatch
 from .probe import Probe
+from .run_queue import RunQueueMeter
 
 _DUMP_WAIT = 0.5
 _SHUTDOWN = 30.0  # seconds after the program's end that count toward no stall
@@ -38,6 +39,7 @@ class Rank:
         self.idle_for: float | None = None  # None while boot reports no progress that it could read
         self.progress, self._progress_at = m.Progress(), 0.0
         self.waits: m.Waits | None = None
+        self._run_queue = RunQueueMeter()
         self.monitor_thread: int | None = None
         self._probes: dict[int, Probe] = {}
         self.started_mpi = False
@@ -165,7 +167,7 @@ class Rank:
                 self.idle_for = 0 if has_moved else self.idle_for
                 return
             case m.Waits():
-                self.waits = message
+                self.waits = replace(message, starved=self._run_queue.share(self.python_pid))
                 return
             case m.Monitoring(thread):
                 self.monitor_thread = thread
