@@ -111,7 +111,11 @@ def test_mpi4py_after_a_re_exec(job, start):
 def test_a_preloaded_library_sees_mpi_finalize(job):
     job.write(
         "tool.c",
-        '#include <stdio.h>\nint PMPI_Finalize(); int MPI_Finalize() { puts("seen"); return PMPI_Finalize(); }',
+        r"""
+        #include <unistd.h>
+        int PMPI_Finalize();
+        int MPI_Finalize() { write(1, "seen\n", 5); return PMPI_Finalize(); }
+        """,
     )
     job.run(f"cc -shared -fPIC -o tool.so tool.c {BIN.parent}/lib/libmpi.so.12 -Wl,-rpath,{BIN.parent}/lib").ok()
     result = job.run("mpiexec -n 2 trampoline --no-dist-init env LD_PRELOAD=./tool.so python -c pass")
