@@ -36,7 +36,9 @@ def test_odd_calls(cluster, name, flags):
 
 def test_memory_stays_flat(job):
     job.use("odd_calls")
-    assert job.run("mpiexec -n 2 trampoline --backend mpi python p.py memory", 900).ok().column("right") == [True] * 2
+    assert (
+        job.run("mpiexec -n 2 trampoline --backend mpi python p.py memory", 900).quiet().column("right") == [True] * 2
+    )
 
 
 def test_torchs_features_give_gloos_numbers(cluster):
