@@ -38,6 +38,28 @@ def test_no_mpi_init_leaves_it_to_the_program(cluster):
     assert cluster.run(f"srun -N2 -n2 {command}").quiet().column("total") == [1, 2]
 
 
+@pytest.mark.parametrize("command", ["python p.py", "--nproc-per-node 1 p.py", "--watch sh -c 'python p.py'"])
+def test_an_address_longer_than_slurms_pmi_line(cluster, command):
+    """UCX puts every interface into a rank's address."""
+    cluster.program(USES_MPI)
+    result = cluster.run(f"""
+        for nic in {{1..20}}; do for node in 1 2; do
+          ip link add to-$node-$nic up master switch type veth peer name eth$nic netns n0$node
+          ip -n n0$node link set eth$nic up
+          ip -n n0$node address add 10.77.$nic.1$node/24 dev eth$nic
+        done; done
+        srun -N2 -n2 --mpi=pmi2 trampoline --no-dist-init {command}
+    """)
+    assert result.quiet().column("total") == [3, 3]
+
+
+def test_mpi_starts_with_no_room_for_a_supervisor(cluster):
+    cluster.use("at_the_process_limit")
+    cluster.write("mpi.py", f"from kit import *{USES_MPI}")
+    result = cluster.run("srun -N2 -n2 --mpi=pmi2 python p.py --no-dist-init python mpi.py").ok()
+    assert result.column("total") == [3, 3] and "runs unwatched" in result.said
+
+
 @pytest.mark.parametrize("name", LIBRARIES)
 @pytest.mark.parametrize("flags", ["", "--no-watch"])
 def test_required_mpi_that_cannot_start(cluster, name, flags):

@@ -4,7 +4,6 @@ import gc
 import os
 import resource
 import signal
-import socket
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -20,6 +19,7 @@ from ..ipc.loop import Loop
 from ..launchers.identity import Identity
 from ..rendezvous.join import Joined
 from . import spawn, summary
+from .launcher_pmi import LauncherPmi
 from .memory import OomWatch
 from .rank import Rank
 from .report import Report
@@ -44,6 +44,7 @@ class Supervisor:
         self._uplink = Uplink(self._loop, identity, self._options, report, self._from_coordinator)
         self._signals = Signals(self._loop, self._signalled, self._forward)
         self._oom = OomWatch(self._loop)
+        self._pmi = LauncherPmi(self._loop, identity)
         self._agent: Agent | None = None
         self._release: m.Release | None = None
         self._between_attempts: list[int] = []  # signals that found no rank alive
@@ -61,12 +62,16 @@ class Supervisor:
             assert isinstance(self._join, Joined)
             self._signals.witness.start(self._spec.argv)
             self._agent = Agent(self._loop, self._identity, self._join.assignment, self._spec, self._from_rank)
+            if not self._agent.serves_pmi:
+                self._pmi.offer()
             self._loop.after(0, partial(self._start_attempt, 0))
         else:
+            self._pmi.offer()
             spec, channel, dumps = spawn.connect(self._spec)
             try:
                 pid = spawn.fork(spec, self._mask)
             except BlockingIOError:
+                self._pmi.withdraw()
                 signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
                 raise
             self._signals.witness.start(self._spec.argv)
@@ -284,8 +289,8 @@ class Supervisor:
         status = max(128 - code if code < 0 else code for code in codes)
         if stop or any(rank.abandoned for rank in ranks):
             status = (stop or self._release).status  # srun returns the highest status of all tasks
-        if self._identity.pmi_fd is not None and ranks[0].started_mpi and not (self._agent and self._agent.serves_pmi):
-            _finalize_pmi(self._identity.pmi_fd)
+        if ranks[0].started_mpi and not (self._agent and self._agent.serves_pmi):
+            self._pmi.finalize()
         if status > 128 and 128 - status in codes:
             if self._identity.launcher in ("hydra", "mvapich"):
                 time.sleep(_HYDRA_LAG)
@@ -295,11 +300,3 @@ class Supervisor:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [status - 128])
             os.kill(os.getpid(), status - 128)
         os._exit(status)
-
-
-def _finalize_pmi(fd: int) -> None:
-    """Hydra kills the job if a task exits without this. MPICH sends it from C's atexit, which `os._exit` skips too."""
-    with suppress(OSError), socket.socket(fileno=fd) as launcher:  # if the rank has sent it, this is closed
-        launcher.settimeout(1)
-        launcher.send(b"cmd=finalize\n", socket.MSG_NOSIGNAL)
-        launcher.recv(256)
