@@ -25,7 +25,6 @@ def report(model):
     weights = [parameter.tolist() for parameter in model.parameters()]
     show(rank=dist.get_rank(), size=dist.get_world_size(), timeout=timeout.seconds, weights=weights)
     dist.barrier()
-    dist.destroy_process_group()
 
 
 def accelerate():
@@ -116,3 +115,5 @@ def submitit():
 
 if __name__ == "__main__":
     globals()[sys.argv[1]](*sys.argv[2:])
+    if dist.is_initialized():  # only now: torch can deadlock when a DDP model is the last owner of a gloo group
+        dist.destroy_process_group()
