@@ -9,8 +9,7 @@ from ..launchers.identity import Identity
 
 # Slurm allows PMI-1 values of 1,024 bytes, but reads only that many of a whole request. The rest of a longer one
 # swallows the next request, and MPI_Init hangs. So a relay lowers the limit, to leave room for the longest key.
-_SLURMS_LIMIT = b" vallen_max=1024\n"
-_SAFE_LIMIT = b" vallen_max=900\n"
+_MOST_VALUE = 900  # with its final NUL
 
 
 class LauncherPmi:
@@ -46,8 +45,16 @@ class LauncherPmi:
     def _forward(self, source: socket.socket, target: socket.socket) -> None:
         with suppress(OSError):
             if data := source.recv(1 << 16):
-                data = data.replace(_SLURMS_LIMIT, _SAFE_LIMIT) if data.startswith(b"cmd=maxes ") else data
-                return target.sendall(data, socket.MSG_NOSIGNAL)
+                return target.sendall(_within_limit(data), socket.MSG_NOSIGNAL)
         self._loop.forget(source)
         with suppress(OSError):
             target.shutdown(socket.SHUT_RDWR)
+
+
+def _within_limit(message: bytes) -> bytes:
+    if message.startswith(b"cmd=maxes "):
+        return message.replace(b" vallen_max=1024\n", b" vallen_max=%d\n" % _MOST_VALUE)
+    value = message.removeprefix(b"cmd=get_result rc=0 value=")
+    if value.startswith(b"(vector") and len(value) > _MOST_VALUE:
+        return b"cmd=get_result rc=1\n"  # MPICH aborts on a cut process mapping, but without one compares host names
+    return message
