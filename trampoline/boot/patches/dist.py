@@ -16,7 +16,7 @@ from ...errors import LaunchError
 from ...ipc.messages import BootConfig, Initialized, Initializing
 from ...options import Options
 from ...rendezvous import network
-from .. import group, torch_compat
+from .. import gloo_workers, group, torch_compat
 from ..client import SupervisorClient
 from ..mpi import Mpi, MpiMismatch
 from . import guard
@@ -47,6 +47,7 @@ class DistPatches:
         if not dist.is_available():
             return
         self._handle("init_process_group", self._init)
+        self._handle("destroy_process_group", self._destroy)
         self._handle("new_group", self._new_group)
         self._handle("get_backend", self._backend)
         guard.install()
@@ -178,6 +179,11 @@ class DistPatches:
             yield
         finally:
             self._client.send(Initialized(config.rank))
+
+    def _destroy(self, call: dict[str, Any]) -> None:
+        self._real["destroy_process_group"](**call)
+        if not self._dist.is_initialized():  # else other groups may be at work
+            gloo_workers.wait_until_idle()
 
     def _new_group(self, call: dict[str, Any]) -> Any:
         if asked := str(call.get("backend") or "").lower():
