@@ -27,10 +27,10 @@ show(ended=before > workers() == 0)
     assert job.run(RUN).quiet().column("ended") == [True, True]
 
 
-@pytest.mark.parametrize("flags", ["", "--no-watch"])
+@pytest.mark.parametrize("flags", ["", "--no-watch", "--backend mpi"])
 @pytest.mark.parametrize("case, status", [("leave 0", 0), ("leave 3", 3), ("free_model_last", 0)])
-def test_a_late_gloo_worker_gets_to_finish(job, flags, case, status):
-    job.use("late_gloo_worker")
+def test_a_late_worker_gets_to_finish(job, flags, case, status):
+    job.use("late_worker")
     result = job.run(f"mpiexec -n 2 trampoline {flags} -- python p.py {case}", timeout=60)
     assert result.status == status, result.err
     assert result.column("by_worker") == [True]

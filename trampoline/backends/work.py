@@ -87,6 +87,7 @@ class Runner:
         self.queued: set[Pending] = set()
         self._starting = threading.Lock()
         self._worker: threading.Thread | None = None
+        self._worker_has_item = False
         self._closed = threading.Event()
         self.finished = Pending([])  # a blocking call's caller only waits, so one answer serves all
         self.finished.finish()
@@ -115,6 +116,11 @@ class Runner:
         self.queued.add(work)
         self._queue.put((work, opts, call, args))
         return work
+
+    @property
+    def is_finishing(self) -> bool:
+        """Whether the worker is busy with something other than a collective, which may wait for a peer."""
+        return self._worker_has_item and self.opts is None
 
     def close(self) -> None:
         if self._worker:
@@ -145,9 +151,11 @@ class Runner:
         if device:
             torch.get_device_module(device).set_device(device)  # a new thread starts on device 0
         while item := self._queue.get():
+            self._worker_has_item = True
             self._complete(*item)
             self.queued.remove(item[0])
             del item  # its tensors must not live until the next collective
+            self._worker_has_item = False
 
     def _complete(self, work: Pending, opts: Any, call: Callable[..., object], args: tuple[Any, ...]) -> None:
         try:

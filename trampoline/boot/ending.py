@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from ..errors import LaunchError
 from ..ipc.messages import End
-from . import gloo_workers, group, progress, torch_compat
+from . import group, group_threads, progress, torch_compat
 from .client import SupervisorClient
 from .mpi import Mpi, MpiMismatch
 from .patches import quick_exit, tracebacks
@@ -94,7 +94,7 @@ class Ending:
             self._client.end(End("exit"))
         elif self._exits_quickly and (self._failure.kind, self._failure.status) == ("exception", 1):
             quick_exit.finalize_program(1, self._failure.secondary)
-        gloo_workers.wait_until_idle()
+        group_threads.wait_until_idle()
         if "triton" in sys.modules:  # its nanobind prints each object that shutdown has not freed
             gc.unfreeze()
 

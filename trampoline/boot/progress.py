@@ -24,7 +24,7 @@ def counts() -> tuple[int, int]:
     for status in torch_compat.flight_recorder_status():
         entered += max(0, int(status["last_enqueued_collective"]))
         completed += max(0, int(status["last_completed_collective"]))
-    for group in _over_mpi():
+    for group in mpi_groups():
         entered, completed = entered + group.runner.entered, completed + group.runner.completed
     return entered, completed
 
@@ -50,7 +50,7 @@ def group_states() -> list[GroupState]:
             states[name] = GroupState(
                 name, members.get(name, ""), last["collective_seq_id"], not last["retired"], recent
             )
-        for group in sorted(_over_mpi(), key=lambda group: bool(group.runner.agreement.broken)):
+        for group in sorted(mpi_groups(), key=lambda group: bool(group.runner.agreement.broken)):
             runner, name = group.runner, torch_compat.name_across_ranks(group)
             states.pop(name, None)
             ranks, waits = members.get(name, ""), runner.entered > runner.completed
@@ -72,7 +72,7 @@ def main_frame(thread: int) -> Any:
     return sys._current_frames().get(thread)
 
 
-def _over_mpi() -> Iterator[Any]:
+def mpi_groups() -> Iterator[Any]:
     return (group for group in torch_compat.groups() if hasattr(group, "runner"))
 
 

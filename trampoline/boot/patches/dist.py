@@ -16,7 +16,7 @@ from ...errors import LaunchError
 from ...ipc.messages import BootConfig, Initialized, Initializing
 from ...options import Options
 from ...rendezvous import network
-from .. import gloo_workers, group, torch_compat
+from .. import group, group_threads, torch_compat
 from ..client import SupervisorClient
 from ..mpi import Mpi, MpiMismatch
 from . import guard
@@ -183,7 +183,7 @@ class DistPatches:
     def _destroy(self, call: dict[str, Any]) -> None:
         self._real["destroy_process_group"](**call)
         if not self._dist.is_initialized():  # else other groups may be at work
-            gloo_workers.wait_until_idle()
+            group_threads.wait_until_idle()
 
     def _new_group(self, call: dict[str, Any]) -> Any:
         if asked := str(call.get("backend") or "").lower():

@@ -1,4 +1,4 @@
-"""Rank 0 leaves while a thread of gloo's is still dropping a tensor, as one that waits for a core may be."""
+"""Rank 0 leaves while its group's worker thread is still dropping a tensor, as one that waits for a core may be."""
 
 import sys
 import threading
