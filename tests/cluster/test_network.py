@@ -114,3 +114,14 @@ def test_ipv6_endpoint(cluster, flags):
     cluster.program(ALL_REDUCE)
     result = cluster.run(f"srun -N1 -n2 trampoline {flags} --rdzv-endpoint [::1]:29400 -- python p.py")
     assert result.ok().column("total") == [3, 3]
+
+
+def test_a_new_link_cuts_no_node_off_from_the_login_host(cluster):
+    """Of the test cluster itself. The new link has the lowest MAC address of all."""
+    cluster.run("""
+        set -e
+        for node in n01 n02 n03; do on $node sinfo; done
+        sleep 3  # Slurm's own first calls to the nodes would renew their ARP entries
+        ip link add extra address 00:00:00:00:00:01 up master switch type veth
+        for node in n01 n02 n03; do on $node timeout 10 sinfo; done
+    """).quiet()
