@@ -36,8 +36,8 @@ for _ in {1..250}; do
 done
 """
 
-# Launchers say these now and then: Open MPI 5 in a race with its own shell, and srun while the last job is cleared.
-CHATTER = re.compile(r"(.*plm:ssh: Warning: setpgid|srun: job \d+ (queued and waiting|has been allocated)).*\n")
+# Launchers say these now and then: Open MPI in a race with its own shell, and srun while the last job is cleared.
+CHATTER = re.compile(r"(.*plm:[rs]sh: Warning: setpgid|srun: job \d+ (queued and waiting|has been allocated)).*\n")
 
 
 @dataclass
