@@ -14,15 +14,16 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from trampoline.ipc import messages as m
-from trampoline.ipc.channel import Channel
-from trampoline.ipc.loop import Loop
+from trampoline.protocol import messages as m
+from trampoline.protocol.channel import Channel
+from trampoline.system.loop import Loop
 from trampoline.options import Options
-from trampoline.rendezvous import client, network
+from trampoline.rendezvous import client
+from trampoline.system import network
 from trampoline.rendezvous.endpoint import Location
-from trampoline.rendezvous.server import Server
-from trampoline.supervisor.coordinator import Coordinator
-from trampoline.supervisor.report import Report
+from trampoline.coordinator.server import Server
+from trampoline.coordinator.driver import Coordinator
+from trampoline.coordinator.report import Report
 
 PER_NODE = 8
 PER_PROCESS = 512

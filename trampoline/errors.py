@@ -1,6 +1,7 @@
 """The wrapper's own messages: on standard error, with a cause and a fix."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 
 PARTIAL_MPI_INIT_FIX = (
@@ -17,6 +18,10 @@ class LaunchError(RuntimeError):
         self.status = status
 
 
+class NotAdmitted(LaunchError):
+    """This task has found a coordinator, but cannot join it. That coordinator takes no notice."""
+
+
 class Aborted(Exception):
     """The coordinator has ended the launch, and has printed why."""
 
@@ -24,8 +29,21 @@ class Aborted(Exception):
         self.status = status
 
 
+_write_stderr: Callable[[bytes], object] | None = None
+
+
 def log(text: str, fd: int = 2) -> None:
-    """Write in one call, so that the lines of two ranks do not mix."""
+    """Prints the wrapper's own lines. It takes one write, so that the lines of two ranks do not mix."""
     lines = "".join(f"trampoline: {line}\n" for line in text.splitlines())
+    data = lines.encode(errors="backslashreplace")
+    if fd == 2 and _write_stderr:
+        _write_stderr(data)
+        return
     with suppress(OSError):
-        os.write(fd, lines.encode(errors="backslashreplace"))
+        os.write(fd, data)
+
+
+def send_logs_to(write: Callable[[bytes], object] | None) -> None:
+    """Has `log` call this function instead of writing to standard error. None undoes that."""
+    global _write_stderr
+    _write_stderr = write

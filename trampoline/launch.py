@@ -1,4 +1,4 @@
-"""One launch: detect the launcher, join the rendezvous, plan, and then supervise or exec."""
+"""One launch, from top to bottom: detect the launcher, join the rendezvous, and then supervise or exec."""
 
 import os
 import signal
@@ -8,85 +8,59 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NoReturn
 
-from .errors import LaunchError, log
-from .ipc import messages as m
-from .options import Options, Tool
+from .coordinator.report import Report
+from .errors import Aborted, LaunchError, NotAdmitted, log
+from .launchers import slurm
+from .launchers.identity import Identity
+from .options import OWN_RENDEZVOUS, Options, Tool
 from .plan import command as commands
-from .plan import dry_run, unheeded
-from .plan.decide import for_a_launcher, plan_task
-from .rendezvous.endpoint import OWN_BACKENDS
-from .rendezvous.join import Joined, Rendezvous
+from .plan import ignored_options
+from .plan.command import Command
+from .protocol import messages as m
 from .rendezvous.request import check_command, current_identity, join_request
 from .supervisor import in_place
-from .supervisor.report import Report
+from .supervisor.join import Rendezvous
 from .supervisor.spawn import RankSpec
-from .supervisor.task import Supervisor
+from .system.signals import HELD_SIGNALS
 
 _STARTED = time.time()
 _REFUSAL_WAIT = 5.0  # seconds for which a task with an error looks for the others
 
 
 def launch(typed: Options, argv: list[str], tool: Tool | None) -> NoReturn:
-    signal.pthread_sigmask(signal.SIG_BLOCK, commands.HELD_SIGNALS)
-    json_failures = bool(tool and tool.name == "check" and tool.json)
+    """Runs `argv` as this task's part of the job, and exits with its status."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, HELD_SIGNALS)
+    owes_json = bool(tool and tool.name == "check" and tool.json)
+
+    # Who is this task, and what does it run?
     try:
         identity, options = current_identity(typed)
         command = commands.find(argv)
         check_command(command, options)
         request = join_request(identity, options, command)
     except LaunchError as error:
-        refuse(error, typed, json_failures)
+        refuse(error, typed, owes_json)
     error_file = os.environ.get("TORCHELASTIC_ERROR_FILE") if options.nproc_per_node else None
-    report = Report(identity.launcher, identity.size, _STARTED, options.report, json_failures, error_file)
-    report.program, report.step = tool.name if tool else command.name, identity.step
+    report = Report(identity, tool.name if tool else command.name, _STARTED, options.report, owes_json, error_file)
 
-    rendezvous = Rendezvous(identity, options, request, report.fail_rendezvous)
-    joined = None  # under --rdzv-backend mpi, the rank has to start MPI first
-    if options.rdzv_backend not in OWN_BACKENDS:
-        joined = rendezvous.join_through_torch(command)
-    elif not (options.rdzv_backend == "mpi" and options.dry_run):
-        rendezvous.open()
-        joined = None if options.rdzv_backend == "mpi" else rendezvous.join()
-    identity = rendezvous.identity
-    plans = plan_task(identity, joined.assignment, options) if joined else []
-    if command.launcher and not options.is_agent:
-        plans = [for_a_launcher(plan) for plan in plans]
-    boots = not joined or joined.assignment.job.all_python
-    asked = joined.assignment.job.watch_any_command if joined else bool(options.watch)
-    watches = asked or (boots and options.watch is not False)
-    if not identity.rank:
-        size = joined.assignment.job.world_size if joined else identity.size
-        log("\n".join(f"warning: {text}" for text in unheeded.warnings(options, command, boots, watches, size)))
-    if options.verbose:
-        log(f"rank {identity.rank}: rendezvous took {time.time() - _STARTED:.3f} s, on {identity.node}")
+    # Meet the other tasks. The coordinator then gives each its ranks.
+    rendezvous = Rendezvous(identity, options, request, report.fail_rendezvous, command.argv)
+    _meet(rendezvous, options, command)
+    spec = _rank_spec(rendezvous, options, command, tool)
     if options.dry_run:
-        in_place.leave_unwatched(joined, report)
-        dry_run.describe(identity, options, command, joined.assignment if joined else None, plans)
-        sys.exit(0)
+        _describe(rendezvous, spec, report)
 
-    def join_late(endpoint: m.Endpoint) -> tuple[Joined, m.Plan]:
-        joined = rendezvous.join(endpoint)
-        return joined, plan_task(identity, joined.assignment, options)[0]
+    # Start the ranks and stay as their parent, or else become the one rank.
+    if spec.config.watched:
+        from .supervisor.driver import NoRoom, Supervisor
 
-    needed = identity.size > 1 or bool(options.stall_timeout or options.report or options.log_dir)
-    config = m.BootConfig(
-        *(options, identity.launcher, identity.rank or 0, identity.size, identity.node, identity.pmi, _STARTED),
-        argv0=command.interpreter[-1] if boots else "",
-        tool=tool,
-        plan=plans[0] if plans else None,
-        endpoint=rendezvous.endpoint,
-        watched=asked or (watches and needed),
-        fds=m.Descriptors(store=rendezvous.store.detach() if rendezvous.store else None),
-    )
-    spec = RankSpec(command, config, boots)
-    if config.watched:
-        with suppress(BlockingIOError):
-            Supervisor(identity, spec, report, joined or join_late).run()
-    in_place.execute(identity, spec, report, joined or join_late)
+        with suppress(NoRoom):
+            Supervisor(rendezvous, spec, report).run()
+    in_place.execute(rendezvous, spec, report)
 
 
-def refuse(error: LaunchError, options: Options | None = None, json_failures: bool = False) -> NoReturn:
-    """Take an error to the rendezvous, where it is printed once and stops the other tasks too."""
+def refuse(error: LaunchError, options: Options | None = None, owes_json: bool = False) -> NoReturn:
+    """Takes an error to the rendezvous, where it is printed once and stops the other tasks too."""
     options = options or Options()
     if options.rdzv_backend not in (None, "static", "file"):
         options = replace(options, rdzv_backend=None, rdzv_endpoint=None)
@@ -94,8 +68,73 @@ def refuse(error: LaunchError, options: Options | None = None, json_failures: bo
     with suppress(LaunchError):
         identity, options = current_identity(options)
         request = m.JoinRequest(identity.rank or 0, identity.size, identity.node, error=str(error), status=error.status)
-        report = Report(identity.launcher, identity.size, _STARTED, options.report, json_failures)
+        report = Report(identity, "", _STARTED, options.report, owes_json)
         rendezvous = Rendezvous(identity, options, request, report.fail_rendezvous)
         rendezvous.open()
         rendezvous.join()
     raise error
+
+
+def _meet(rendezvous: Rendezvous, options: Options, command: Command) -> None:
+    """Joins the rendezvous. Under --rdzv-backend mpi, the supervisor does that once the rank has started MPI."""
+    try:
+        if options.rdzv_backend not in OWN_RENDEZVOUS:
+            rendezvous.join_through_torch(command)
+        elif options.rdzv_backend != "mpi":
+            rendezvous.open()
+            rendezvous.join()
+        elif not options.dry_run:
+            rendezvous.open()
+    except NotAdmitted as error:
+        _give_up(error, rendezvous.identity)
+    if options.verbose:
+        identity = rendezvous.identity
+        log(f"rank {identity.rank}: rendezvous took {time.time() - _STARTED:.3f} s, on {identity.node}")
+
+
+def _give_up(error: NotAdmitted, identity: Identity) -> NoReturn:
+    """Ends a task that the coordinator does not know. If it is one of srun's, the others would wait for it in vain."""
+    log(str(error))
+    if identity.step and identity.owns_step:
+        time.sleep(0.5)  # srun drops what it has not passed on by then
+        slurm.cancel_step(identity.step)
+    raise Aborted(error.status)
+
+
+def _rank_spec(rendezvous: Rendezvous, options: Options, command: Command, tool: Tool | None) -> RankSpec:
+    """Decides whether the ranks go through boot, and whether they are watched. All tasks decide alike."""
+    identity = rendezvous.identity
+    boots, must_watch, world_size = True, bool(options.watch), identity.size
+    if rendezvous.joined:
+        job = rendezvous.joined.assignment.job
+        boots, must_watch, world_size = job.all_python, job.watch_any_command, job.world_size
+    may_watch = must_watch or (boots and options.watch is not False)
+    is_worth_watching = identity.size > 1 or bool(options.stall_timeout or options.report or options.log_dir)
+    if not identity.rank:
+        for warning in ignored_options.warnings(options, command, boots, may_watch, world_size):
+            log(f"warning: {warning}")
+    config = m.BootConfig(
+        options=options,
+        launcher=identity.launcher,
+        rank=identity.rank or 0,
+        size=identity.size,
+        node=identity.node,
+        pmi=identity.pmi,
+        started=_STARTED,
+        argv0=command.interpreter[-1] if boots else "",
+        tool=tool,
+        plan=None,
+        endpoint=rendezvous.endpoint,
+        watched=must_watch or (may_watch and is_worth_watching),
+    )
+    return RankSpec(command, config, boots)
+
+
+def _describe(rendezvous: Rendezvous, spec: RankSpec, report: Report) -> NoReturn:
+    """--dry-run."""
+    from .plan import dry_run
+
+    joined = rendezvous.joined
+    in_place.leave_unwatched(joined, report)
+    dry_run.describe(rendezvous.identity, spec.config.options, spec.command, joined.assignment if joined else None)
+    sys.exit(0)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 MAX_RANKS = 1 << 20
 MAX_NPROC = 1024
 
+OWN_RENDEZVOUS = (None, "static", "file", "mpi")  # any other --rdzv-backend is torch's
+
 _SHARED = (
     "mpi_init backend imports round_robin timeout init_timeout dry_run rdzv_backend "
     "grace kill_after node_timeout stall_timeout signal_window nnodes max_restarts"
@@ -14,6 +16,8 @@ _SHARED = (
 
 @dataclass(frozen=True)
 class Options:
+    """Each field is the flag of the same name, with its default."""
+
     dist_init: bool | None = None  # None: the group starts at its first use
     mpi_init: bool | None = None  # None: on where the library fits the launcher
     backend: str | None = None
@@ -67,6 +71,7 @@ class Options:
 
     @property
     def needs_supervisor(self) -> bool:
+        """Whether these options cannot work in a task that execs the program."""
         return bool(self.is_agent or self.redirects or self.tee or self.local_ranks_filter or self.show_ranks)
 
     def shared(self) -> dict[str, str]:
@@ -101,4 +106,6 @@ class Tool:
 def _in_words(value: object) -> str:
     if isinstance(value, bool):
         return "it on" if value else "it off"
-    return "it unset" if value is None else f"{value:.10g}" if isinstance(value, float) else str(value)
+    if value is None:
+        return "it unset"
+    return f"{value:.10g}" if isinstance(value, float) else str(value)

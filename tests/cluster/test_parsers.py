@@ -2,7 +2,7 @@
 
 import random
 
-from trampoline.ranges import unfold_hosts
+from trampoline.system.ranges import unfold_hosts
 
 
 def test_slurm_folds_what_we_unfold(cluster):

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from trampoline import pyargs
+from trampoline.plan import pyargs
 
 
 @pytest.mark.parametrize("seed", range(4))

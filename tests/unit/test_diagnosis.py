@@ -6,9 +6,9 @@ import time
 import pytest
 
 from trampoline.boot.waits import WaitMeter
-from trampoline.ipc import messages as m
-from trampoline.supervisor import blame, status_view, straggler
-from trampoline.supervisor.report import RankRecord, Report
+from trampoline.protocol import messages as m
+from trampoline.diagnosis import blame, status_view, straggler
+from trampoline.coordinator.report import RankRecord, Report
 
 
 def records(count):

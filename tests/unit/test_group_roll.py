@@ -2,8 +2,8 @@
 
 from itertools import permutations
 
-from trampoline.ipc import messages as m
-from trampoline.supervisor.group_roll import GroupRoll
+from trampoline.protocol import messages as m
+from trampoline.coordinator.group_roll import GroupRoll
 
 ENDED = m.End("exit")
 

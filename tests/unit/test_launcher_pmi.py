@@ -3,9 +3,9 @@
 import socket
 
 import pytest
-from _hpc_trampoline.ipc.loop import Loop
+from _hpc_trampoline.system.loop import Loop
 from _hpc_trampoline.launchers.identity import Identity
-from _hpc_trampoline.supervisor.launcher_pmi import LauncherPmi
+from _hpc_trampoline.supervisor.pmi.relay import LauncherPmi
 
 FOUND = b"cmd=get_result rc=0 value=%s\n"
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from trampoline.ipc import messages as m
+from trampoline.protocol import messages as m
 
 
 def test_a_message_comes_back_as_it_was_sent():

@@ -5,10 +5,10 @@ import random
 
 import pytest
 
-from trampoline import pyargs
+from trampoline.plan import pyargs
 from trampoline.errors import LaunchError
 from trampoline.launchers.slurm import task_counts
-from trampoline.ranges import fold, fold_hosts, unfold, unfold_hosts
+from trampoline.system.ranges import fold, fold_hosts, unfold, unfold_hosts
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,10 @@ import torch.distributed as dist
 from trampoline.boot.gpu import own_device
 from trampoline.boot.group import claim_gpu, default_backend
 from trampoline.errors import LaunchError
-from trampoline.ipc.messages import JoinRequest
+from trampoline.protocol.messages import JoinRequest, Ports
 from trampoline.plan import cpus, gpus
-from trampoline.ranges import fold, unfold
-from trampoline.rendezvous.layout import assign_ranks
+from trampoline.system.ranges import fold, unfold
+from trampoline.coordinator.layout import assign_ranks
 
 
 def two_sockets(root, cores, near, vendor="nvidia"):
@@ -52,14 +52,14 @@ def bind(root, envs, allowed, near_gpu=True):
             rank,
             len(envs),
             "node",
-            ports=(1, 2),
+            ports=Ports(1, 2),
             gpu_mask=gpus.signature(env),
             cpus=allowed,
             gpu_cpus=cpus.pools(gpus.nearby_cpus(env, root), unfold(allowed)) if near_gpu else [],
         )
         for rank, env in enumerate(envs)
     ]
-    assignments = [task.ranks[0] for task in assign_ranks(requests, 0, "")]
+    assignments = [task.ranks[0] for task in assign_ranks(requests, 0, "", "run", 0)]
     return [fold(cpus.share(cpus.cores(unfold(s.cpu_pool), root), s.cpu_slot, s.cpu_sharers)) for s in assignments]
 
 

@@ -3,9 +3,9 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trampoline.ipc import messages as m
+from trampoline.protocol import messages as m
 from trampoline.options import Options
-from trampoline.supervisor import state
+from trampoline.coordinator import state
 
 TASKS = 4
 OPTIONS = Options(grace=10, signal_window=100)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trampoline.supervisor.tee import Lines, Stream
+from trampoline.supervisor.output.tee import Lines, Stream
 
 
 def console(*writes):

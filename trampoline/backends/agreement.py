@@ -20,12 +20,13 @@ _REFUSAL_WAIT = 10.0
 
 
 def header(description: str) -> bytes:
+    """A call's description in a fixed size. A long one ends in a checksum."""
     text = description.encode(errors="replace")
     return text.ljust(_BYTES) if len(text) <= _BYTES else text[: _BYTES - 12] + b"... %08x" % zlib.crc32(text)
 
 
 class Agreement:
-    """After log2(size) rounds, each rank has heard from all, directly or through others.
+    """Exchanges the headers. After log2(size) rounds, each rank has heard from all, directly or through others.
 
     Where the size is a power of two, the rounds are a recursive doubling, and can carry a small sum along.
     """
@@ -33,7 +34,7 @@ class Agreement:
     def __init__(self, module: Any, comm: Any, timeout: Callable[[], float]) -> None:
         self.is_due = False  # the other ranks still expect this one's header
         self.broken = ""  # why the ranks are out of step for good
-        self.room = _ROOM * (comm.size.bit_count() == 1)
+        self.room = _ROOM if comm.size.bit_count() == 1 else 0  # bytes for that sum
         self._rank, self._timeout = comm.rank, timeout
         self._own, self._theirs = bytearray(_BYTES + _ROOM), bytearray(_BYTES + _ROOM)
         self._header = memoryview(self._own)[:_BYTES]

@@ -4,7 +4,7 @@ from types import FunctionType
 
 import torch.distributed as dist
 
-from ..boot import torch_compat
+from .. import torch_compat
 
 # torch renamed several of these in 2.13, and calls whichever name it knows.
 COLLECTIVES = """
@@ -19,7 +19,7 @@ TRANSFERS = ("send", "recv", "recv_anysource")
 
 
 class BadCall(ValueError, RuntimeError):
-    """torch's own backends raise one or the other."""
+    """A collective's arguments are wrong. It has two bases, since torch's own backends raise one or the other."""
 
 
 def _hide_methods(cls: type) -> None:
@@ -29,7 +29,7 @@ def _hide_methods(cls: type) -> None:
 
 
 class PythonGroup(dist.ProcessGroup):
-    """torch keeps a group's names in its native backends, and this kind of group has none."""
+    """The base of our groups. It keeps the names that torch would keep in a native backend."""
 
     def __init_subclass__(cls) -> None:
         _hide_methods(cls)

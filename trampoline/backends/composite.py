@@ -7,13 +7,15 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ..boot import torch_compat
+from .. import torch_compat
 from .base import COLLECTIVES, TRANSFERS, PythonGroup
 
 _serial = itertools.count()
 
 
 class Composite(PythonGroup):
+    """A subclass says which member takes a collective, and which a transfer."""
+
     def __init__(self, backend: str, members: list[Any], rank: int, size: int) -> None:
         super().__init__(backend, rank, size)
         self.members = members
@@ -36,7 +38,7 @@ class Composite(PythonGroup):
             member.set_timeout(timeout)
 
     def shutdown(self) -> None:
-        """torch shuts the members down with the default group, but not when this one alone is destroyed."""
+        """Releases the members. torch does so with the default group, but not when this one alone is destroyed."""
         if self is not dist.group.WORLD:
             for member in self.members:
                 torch_compat.release_member_group(member)
@@ -59,7 +61,7 @@ for _name in (*TRANSFERS, "monitored_barrier"):
 
 
 def on_member(transfer: Any) -> Any:
-    """torch batches sends and receives only on a native group. One by one, a ring of them deadlocks under NCCL."""
+    """The same P2POp on a native member, where torch can batch it. One by one, a ring deadlocks under NCCL."""
     if not isinstance(transfer.group, Composite):
         return transfer
     member = transfer.group.for_transfer(transfer.tensor)

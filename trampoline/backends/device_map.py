@@ -10,6 +10,8 @@ from .composite import Composite, new_members
 
 
 class ByDevice(Composite):
+    """Gives each call to the member for its first tensor's type of device."""
+
     def __init__(self, backend: str, members: Mapping[str, Any], rank: int, size: int) -> None:
         super().__init__(backend, list(members.values()), rank, size)
         self._by_type = members

@@ -15,11 +15,13 @@ from .staging import PIECE, Staging
 Tensors = Sequence[Tensor]
 
 _BARRIER = header("barrier")
-_MOST_PLANS = 1024
-_MOST_WIDENED = 1 << 24  # elements at a time, since a wider copy of a large tensor might not fit in memory
+_MAX_PLANS = 1024
+_MAX_WIDENED = 1 << 24  # elements at a time, since a wider copy of a large tensor might not fit in memory
 
 
 class Collectives:
+    """One group's collectives, as torch names them."""
+
     def __init__(self, backend: str, module: Any, comm: Any, agreement: Agreement) -> None:
         self.mpi, self.comm = module, comm
         self.rank, self.size = comm.rank, comm.size
@@ -54,11 +56,11 @@ class Collectives:
         tensor = _only(tensors)
         how, changes = self._reduction(tensor.dtype, op), root is None or self._is_root(root)
         stage = self._memory.stage_output if changes else self._memory.stage
-        in_parts = how.dtype is not tensor.dtype and tensor.numel() > _MOST_WIDENED
+        in_parts = how.dtype is not tensor.dtype and tensor.numel() > _MAX_WIDENED
         data = stage(tensor) if in_parts else how.prepared(stage(tensor, how.dtype), op)
         self._agree(_header(f"{'all_reduce' if root is None else f'reduce to {root}'} ({how.name})", tensor))
         if in_parts:
-            for part in data.detach().view(-1).split(_MOST_WIDENED):
+            for part in data.detach().view(-1).split(_MAX_WIDENED):
                 self.reduce([part], op, root)
         else:
             self._reduce(data, how, root)
@@ -186,7 +188,7 @@ class Collectives:
     def _plan(self, tensor: Tensor, op: Any, how: Reduction) -> tuple[Any, ...]:
         """The header, datatype and operation; and for a sum that travels with the header, its carrier."""
         if (key := (tensor.dtype, hash(op), size := tensor.numel() * tensor.itemsize)) not in self.plans:
-            if len(self.plans) > _MOST_PLANS:
+            if len(self.plans) > _MAX_PLANS:
                 self.plans.clear()
             is_carried = how.name == "SUM" and size <= self._room
             carrier = self._agreement.carrier(size, how.datatype) if is_carried else (None, None)
@@ -208,7 +210,7 @@ class Collectives:
                 self.comm.Ireduce(piece, None, how.operation, root).Wait()
 
     def _exchange(self, call: bytes, sends: Mapping[int, Tensor], outputs: Mapping[int, Tensor]) -> None:
-        """It serves all uneven collectives. Each mapping has a tensor for some of the ranks."""
+        """Sends and receives tensors, by peer. All collectives with parts of unequal size are made of this."""
         targets = {peer: self._memory.stage_output(output) for peer, output in outputs.items()}
         storages = {target.untyped_storage().data_ptr() for target in targets.values()}
         sources = {id(tensor): self._memory.stage(tensor) for tensor in sends.values()}

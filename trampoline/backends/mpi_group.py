@@ -33,7 +33,7 @@ def create(
     size: int,
     timeout: timedelta,
 ) -> "MpiGroup":
-    """Only a group's members get here. `scope` is entered while its communicator is made."""
+    """Makes a group; only its members call this. `scope` is entered while its communicator is made."""
     world = module.COMM_WORLD
     if size > world.size:
         cause = f"the {backend} backend needs {size} MPI ranks, but MPI sees {world.size}."
@@ -60,7 +60,7 @@ def create(
 
 
 class MpiGroup(PythonGroup):
-    """Collectives and the program's sends each have a communicator, so neither can match the other's messages.
+    """A group over two communicators, so that a collective and the program's sends never match each other.
 
     Each collective takes torch's two forms: lists of tensors with options, or single tensors with plain values.
     """
@@ -180,7 +180,7 @@ class MpiGroup(PythonGroup):
     @property
     def _device_types(self) -> list[Any]:
         accelerator = torch.accelerator.current_accelerator(check_available=True)
-        return [torch.device("cpu"), *[accelerator] * bool(accelerator)]
+        return [torch.device("cpu"), accelerator] if accelerator else [torch.device("cpu")]
 
     def _get_backend(self, device: Any) -> Any:
         """torch asks this for optional features, as in batch_isend_irecv."""
@@ -225,5 +225,5 @@ def _listed(tensors: Any) -> Tensors:
 
 
 def _nested(tensors: Any) -> list[Tensors]:
-    """Copies, since the caller may change its lists while the call is queued."""
+    """The tensors as new lists of lists, since the caller may change its own while the call is queued."""
     return [list(tensors)] if tensors and isinstance(tensors[0], Tensor) else [list(one) for one in tensors]

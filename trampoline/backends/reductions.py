@@ -30,6 +30,8 @@ _OF_BOOLS = {"SUM": "BOR", "MAX": "BOR", "PRODUCT": "BAND", "MIN": "BAND"} | _BI
 
 @dataclass(frozen=True)
 class Reduction:
+    """One reduction on one dtype: MPI's part, and what comes before and after it."""
+
     name: str  # torch's
     dtype: Any  # the one to reduce in
     datatype: Any

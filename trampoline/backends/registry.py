@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from ..boot import torch_compat
-from ..boot.mpi import Mpi
+from .. import torch_compat
 from ..errors import LaunchError
 from ..options import Options
+from .mpi_handle import MpiHandle
 
 # Backends that register themselves on import.
 _MODULES = {
@@ -20,11 +20,14 @@ _MODULES = {
 
 
 class BackendRegistry:
-    def __init__(self, options: Options, mpi: Mpi, abort: Callable[[LaunchError], object]) -> None:
+    """Registers the wrapper's backends with torch when they are first named. `abort` ends a rank that is stuck."""
+
+    def __init__(self, options: Options, mpi: MpiHandle, abort: Callable[[LaunchError], object]) -> None:
         self._options, self._mpi, self._abort = options, mpi, abort
         self._public: dict[str, str] = {}  # torch refuses "mpi" where it lacks its own, so ours has another name
 
     def public(self, name: Any) -> Any:
+        """The name that the program knows a backend by."""
         return self._public.get(name, name)
 
     def has_groups(self, backends: Iterable[str]) -> bool:
@@ -32,6 +35,7 @@ class BackendRegistry:
         return any(name in self._public for name in backends)
 
     def for_default_group(self, backend: str) -> str:
+        """torch's name for the default group's backend, with --import and --round-robin applied."""
         for module in self._options.imports:
             _load(module, f"--import {module}")
         name, count = self.resolve(backend) if backend else "", self._options.round_robin
@@ -49,7 +53,7 @@ class BackendRegistry:
         return self._register("unusable", backend, partial(Unusable, unusable_reason))
 
     def resolve(self, backend: str) -> str:
-        """`backend` is a name or a device map, such as "cpu:gloo,cuda:nccl"."""
+        """torch's name for a backend, or for a device map such as "cpu:gloo,cuda:nccl"."""
         parts = {part.rpartition(":")[2] for part in backend.split(",")}
         ours = [name for name in sorted(parts) if not self._is_torchs(name)]
         if not ours:
@@ -65,6 +69,7 @@ class BackendRegistry:
         return self._register(f"map_{len(self._public)}", backend, partial(create, backend, names))
 
     def _is_torchs(self, name: str) -> bool:
+        """Whether torch or a plug-in has a backend of that name that works here."""
         import torch
         import torch.distributed as dist
 
@@ -103,6 +108,7 @@ class BackendRegistry:
         return name
 
     def _absent(self, name: str) -> LaunchError:
+        """The error for a backend that is not available, with those that are."""
         import torch.distributed as dist
 
         known = dict.fromkeys([*dist.Backend.backend_list, *_MODULES])
@@ -112,7 +118,8 @@ class BackendRegistry:
         if "ucc" not in here and self._mpi.started:
             from .ucc import is_built_in
 
-            here += ["ucc"] * is_built_in(self._mpi.load())
+            if is_built_in(self._mpi.load()):
+                here.append("ucc")
         needs = f"install {_MODULES[name]}" if name in _MODULES else "--import the module that registers it"
         if name in ("nccl", "xccl"):
             needs = "give the job a GPU, and a torch built for it"

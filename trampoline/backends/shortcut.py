@@ -12,7 +12,7 @@ from .work import Runner
 
 
 def all_reduce_shortcut(ops: Collectives, runner: Runner) -> Callable[[Any, Any], bool]:
-    """The result does what `Runner.run` would do with `Collectives.all_reduce`, or else nothing and returns False."""
+    """Makes a function that does a plain all_reduce as `Runner.run` would, and returns False for any other."""
     plans, queued, turn, agree = ops.plans, runner.queued, runner.turn, runner.agreement.reach
     strided, buffer, allreduce, in_place = (
         torch.strided,

@@ -21,6 +21,8 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 class Staging:
+    """`stage` gives MPI a tensor's memory or a copy, and `unstage` puts a result back."""
+
     def __init__(self, module: Any) -> None:
         self._mpi, self._gpu_aware = module, _is_gpu_aware(module)
         self._buffer = module.buffer.fromaddress
@@ -42,13 +44,14 @@ class Staging:
         return staged
 
     def stage_output(self, tensor: Tensor, dtype: Any = None) -> Tensor:
+        """As `stage`, for a tensor that takes a result."""
         staged = self.stage(tensor, dtype)
         if staged is not tensor and any(not step and size > 1 for size, step in zip(tensor.shape, tensor.stride())):  # noqa: B905
             raise BadCall("an expanded tensor cannot take a result, since its elements share memory")
         return staged
 
     def apart(self, source: Tensor, *targets: Tensor) -> Tensor:
-        """MPI forbids a send buffer that overlaps a receive buffer. FSDP gathers into the tensor that has its shard."""
+        """The source, copied if it overlaps a target. MPI forbids that, and FSDP gathers into its shard's tensor."""
         start, end = source.data_ptr(), source.data_ptr() + source.nbytes
         overlaps = any(start < other.data_ptr() + other.nbytes and other.data_ptr() < end for other in targets)
         return self.stage(source.detach().clone()) if overlaps else source
@@ -82,7 +85,7 @@ class Staging:
 
 
 def _synchronize(tensor: Tensor) -> None:
-    """MPI knows nothing of streams."""
+    """Waits for the tensor's GPU, since MPI knows nothing of streams."""
     if not tensor.is_cpu:
         torch.get_device_module(tensor.device).synchronize(tensor.device)
 
@@ -90,6 +93,8 @@ def _synchronize(tensor: Tensor) -> None:
 def _is_gpu_aware(module: Any) -> bool:
     if "CRAY MPICH" in module.Get_library_version():
         return os.environ.get("MPICH_GPU_SUPPORT_ENABLED") == "1"
-    kinds = ("rocm", "hip") if torch.version.hip else ("cuda",) if torch.version.cuda else ()
+    if not (torch.version.hip or torch.version.cuda):
+        return False
+    kinds = ("rocm", "hip") if torch.version.hip else ("cuda",)
     library = ctypes.CDLL(module.__file__)
     return any(getattr(library, f"MPIX_Query_{kind}_support", lambda: 0)() == 1 for kind in kinds)

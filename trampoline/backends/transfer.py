@@ -12,7 +12,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from ..boot.torch_compat import hide_from_dynamo
+from ..torch_compat import hide_from_dynamo
 from .base import BadCall
 from .polling import wait_until
 from .staging import Staging
@@ -64,6 +64,7 @@ class Transfers:
             return self._follow(transfer)
 
     def match(self) -> None:
+        """Posts those receives that MPI could not be asked to match, once their message has come."""
         for transfer, probe in list(self._unmatched.items()):
             if message := probe():
                 del self._unmatched[transfer]
@@ -117,6 +118,8 @@ class Transfers:
 
 
 class Transfer(dist.Work):
+    """One send or receive that has been started."""
+
     def __init__(self, group: Transfers, staged: Tensor, output: Tensor | None) -> None:
         super().__init__()
         self.staged: Any = staged

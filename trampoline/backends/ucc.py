@@ -11,8 +11,8 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
-from ..boot.mpi import Mpi
 from ..errors import LaunchError
+from .mpi_handle import MpiHandle
 
 _FIX = (
     "use a torch built with UCC, the torch_ucc plug-in, or an Open MPI with UCC: "
@@ -20,7 +20,8 @@ _FIX = (
 )
 
 
-def check_library(mpi: Mpi) -> None:
+def check_library(mpi: MpiHandle) -> None:
+    """Raises unless this MPI could have UCC."""
     try:
         mpi.load()
     except LaunchError:

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch.autograd import profiler
 
-from ..boot.torch_compat import hide_from_dynamo
 from ..errors import LaunchError
+from ..torch_compat import hide_from_dynamo
 from .agreement import Agreement
 
 ONE_AT_A_TIME = threading.RLock()  # for all MPI calls, below MPI_THREAD_MULTIPLE
@@ -72,7 +72,7 @@ class Pending(dist.Work):
 
 
 class Runner:
-    """`entered` and `completed` count collectives, and `last` names the latest."""
+    """Runs one group's collectives in order. `entered` and `completed` count them, and `last` names the latest."""
 
     def __init__(
         self, backend: str, module: Any, comm: Any, timeout: timedelta, abort: Callable[[LaunchError], object]
@@ -91,10 +91,11 @@ class Runner:
         self._closed = threading.Event()
         self.finished = Pending([])  # a blocking call's caller only waits, so one answer serves all
         self.finished.finish()
-        self._watchdog = threading.Thread(target=self._guard, name="trampoline-mpi-watchdog", daemon=True)
+        self._watchdog = threading.Thread(target=self._watch, name="trampoline-mpi-watchdog", daemon=True)
         self._watchdog.start()
 
     def run(self, name: str, opts: Any, result: list[Any], call: Callable[..., object], *args: Any) -> Pending:
+        """Runs a blocking call now, and queues any other. `result` is what its future will hold."""
         self.entered += 1
         self.last = name
         if not (opts.asyncOp or self.queued or profiler._is_profiler_enabled):
@@ -165,12 +166,13 @@ class Runner:
         else:
             work.finish()
 
-    def _guard(self) -> None:
-        """A peer can also stop while the data moves. That call cannot be left, so the rank ends, as under NCCL."""
+    def _watch(self) -> None:
+        """Ends the rank if a peer stops while the data moves, as NCCL would. That MPI call cannot be left."""
         step, seen, stuck_for = min(5.0, self.timeout / 4), -1, 0.0
         while not self._closed.wait(step):  # steps are counted, so that time in a suspended job is not
             is_moving = self.opts and not (self.agreement.is_due or self.agreement.broken)
-            seen, stuck_for = self.completed, stuck_for + step if is_moving and seen == self.completed else 0
+            stuck_for = stuck_for + step if is_moving and seen == self.completed else 0
+            seen = self.completed
             if stuck_for > self.timeout:
                 cause = f"an MPI collective did not complete within {self.timeout:g} s."
                 self._abort(

@@ -116,7 +116,7 @@ def follow(code: CodeType, start: int, answer: object, stop_at: Container[int] =
 
 
 def _stored(step: dis.Instruction) -> str:
-    """Python 3.13 joins a store and the next load into one instruction, which has both names."""
+    """The name that an instruction stores to. Python 3.13 joins a store and the next load, with both names."""
     return str(step.argval[0] if isinstance(step.argval, tuple) else step.argval)
 
 
@@ -130,6 +130,7 @@ class _Walk:
         self._index_of = {step.offset: index for index, step in enumerate(self.steps)}
 
     def successors(self, state: _State) -> list[_State]:
+        """The states that can follow one instruction."""
         step = self.steps[state.index]
         after = replace(state, index=state.index + 1)
         if step.opname.startswith("RETURN_"):

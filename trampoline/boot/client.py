@@ -1,13 +1,15 @@
 """The rank's end of the connection to its supervisor."""
 
+import ctypes
 import faulthandler
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Literal
 
 from ..errors import log
-from ..ipc import messages as m
-from ..ipc.channel import Channel
+from ..protocol import messages as m
+from ..protocol.channel import Channel
+from ..system import handover, linux
 from .descriptors import PrivateFd
 from .stdlib import _thread, os, select, signal, socket, time
 
@@ -27,7 +29,10 @@ def start_thread(function: Callable[[], object]) -> bool:
 
 
 class SupervisorClient:
-    """Once the program runs, nothing waits on this connection, so the program may close it."""
+    """Reports the rank's phases and its end, and takes the supervisor's messages.
+
+    Once the program runs, nothing waits on this connection, so the program may close it.
+    """
 
     def __init__(self, config: m.BootConfig) -> None:
         self._config = config
@@ -43,7 +48,7 @@ class SupervisorClient:
         self._is_group_wanted: bool | None = None
         self._requests: list[m.SnapshotWanted] = []
         self._released = _thread.allocate_lock()
-        self._undo: list[Callable[[], object]] = []
+        self._has_enabled_faulthandler = False
         os.register_at_fork(after_in_child=self._disconnect)
 
     @property
@@ -60,6 +65,18 @@ class SupervisorClient:
                 return False
             with self.lock:
                 return channel.send(message, fds)
+
+    def send_after_shutdown(self, message: m.Message) -> None:
+        """Sends a message once Python has shut down, when none of our code can run any more.
+
+        It waits in the buffer of a C stream, and one of Python's last exit functions flushes all of those.
+        """
+        libc, fd = ctypes.CDLL(None), self._socket and self._socket.get()
+        if fd and hasattr(libc, "fcloseall") and ctypes.pythonapi.Py_AtExit(libc.fcloseall) == 0:
+            libc.fdopen.restype = ctypes.c_void_p
+            libc.fputs(m.encode(message), ctypes.c_void_p(libc.fdopen(fd, b"w")))
+        else:
+            self.send(message)
 
     def phase(self, name: str, hint: str = "") -> str:
         """Enter a phase, and return the last one. `hint` is shown if the rank dies in it."""
@@ -89,7 +106,7 @@ class SupervisorClient:
         self.send(m.Loaded(self._config.rank, library, version))
 
     def log_once(self, text: str) -> None:
-        """Once for the job, however many ranks log it."""
+        """Prints a line once for the job, however many ranks log it."""
         if not self.send(m.Notice(text)) and self._config.rank == 0:
             self.log(text)
 
@@ -123,16 +140,17 @@ class SupervisorClient:
             self._released.release()
 
     def ready(self) -> None:
+        """Reports that the program is about to run. An unwatched rank then parts with its supervisor."""
         self.phase("program")
         if not self._config.watched:
             self._report(m.End("unwatched"))
-        elif dumps := self._dumps and self._dumps.get():
-            # A Python handler could not run inside an MPI or gloo call. These need no GIL.
-            faulthandler.register(signal.SIGURG, dumps, all_threads=True)
-            self._undo.append(lambda: faulthandler.unregister(signal.SIGURG))
-            if not faulthandler.is_enabled():
-                faulthandler.enable(dumps, all_threads=False)
-                self._undo.append(faulthandler.disable)
+            return
+        with self._channel() as channel:
+            if channel:  # the supervisor may run py-spy
+                linux.allow_reading_by(handover.peer(channel.socket).pid)
+        if self._dumps and (dumps := self._dumps.get()) and not faulthandler.is_enabled():
+            faulthandler.enable(dumps, all_threads=False)
+            self._has_enabled_faulthandler = True
 
     def end(self, end: m.End, groups: Sequence[m.GroupState] = ()) -> bool:
         """Report how the program has ended. Returns whether a supervisor was there to hear it."""
@@ -149,25 +167,31 @@ class SupervisorClient:
         return False if self._job_failed else self._is_group_wanted
 
     def wait(self, seconds: float) -> None:
-        """Until a message may have come."""
+        """Waits until a message may have come."""
         poll = select.poll()
         if fd := self._socket and self._socket.get():
             poll.register(fd, select.POLLIN)
         for _, events in poll.poll(seconds * 1000):
-            self._read() if events == select.POLLIN else time.sleep(seconds)  # the supervisor may be gone
+            if events == select.POLLIN:
+                self._read()
+            else:  # the supervisor is gone
+                time.sleep(seconds)
 
-    def requests(self) -> list[m.SnapshotWanted]:
+    def take_requests(self) -> list[m.SnapshotWanted]:
         requests, self._requests = self._requests, []
         return requests
 
     def _read(self) -> None:
+        """Takes the messages that have come, without waiting."""
         with self._channel() as channel, self.lock, suppress(OSError):
             while channel and channel.socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT):
-                message = channel.receive_one()
-                self._job_failed |= isinstance(message, m.Stop)
-                if isinstance(message, m.GroupWanted):
-                    self._is_group_wanted = message.is_wanted
-                self._requests += [message] if isinstance(message, m.SnapshotWanted) else []
+                match channel.receive_one():
+                    case m.Stop():
+                        self._job_failed = True
+                    case m.GroupWanted(is_wanted):
+                        self._is_group_wanted = is_wanted
+                    case m.SnapshotWanted() as request:
+                        self._requests.append(request)
 
     def _report(self, end: m.End, groups: Sequence[m.GroupState] = ()) -> bool:
         with self.lock:
@@ -191,6 +215,7 @@ class SupervisorClient:
 
     @contextmanager
     def _channel(self) -> Iterator[Channel | None]:
+        """The channel, if the program has not closed its descriptor."""
         fd = self._socket and self._socket.get()
         if not fd:
             yield None
@@ -203,7 +228,9 @@ class SupervisorClient:
             connection.detach()
 
     def _disconnect(self) -> None:
-        while self._undo:
-            self._undo.pop()()
+        """Closes this process's ends. A forked child does so too, since it is not the rank."""
+        if self._has_enabled_faulthandler:
+            self._has_enabled_faulthandler = False
+            faulthandler.disable()
         for fd in filter(None, (self._socket, self._dumps)):
             fd.close()

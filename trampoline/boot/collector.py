@@ -36,7 +36,7 @@ def _has_own_del(kind: type) -> bool:
 
 @contextmanager
 def freezing_new_objects(module: ModuleType) -> Iterator[None]:
-    """While a module runs. The objects that it makes are not scanned, and are frozen at the end, with its namespace."""
+    """A context for a module's import. The objects that it makes are not scanned, and are frozen at the end."""
     was_enabled, namespace = gc.isenabled(), vars(module)
     earlier = [one for one in gc.get_objects() if one is not namespace]
     gc.disable()
@@ -50,13 +50,15 @@ def freezing_new_objects(module: ModuleType) -> Iterator[None]:
 
 
 def thaw_at_shutdown_if_needed() -> None:
-    """Call it at exit. Python collects once more, and then clears the surviving modules, the newest first."""
+    """Plants the check in a new module. Python collects once more after atexit, and then clears that module first."""
     module = sys.modules["_trampoline_shutdown"] = ModuleType("_trampoline_shutdown")
     vars(module)["check"] = _ShutdownCheck()
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(module))
 
 
 class _ShutdownCheck:
+    """When it is freed, it thaws and collects everything if any survivor may have a finalizer."""
+
     def __init__(self) -> None:
         self._has_triton = "triton" in sys.modules  # its nanobind prints each object that shutdown has not freed
 
@@ -80,7 +82,7 @@ def _may_have_finalizer(kind: type) -> bool:
 
 
 def _thaw(objects: Iterable[object]) -> None:
-    """`gc.unfreeze` takes no argument. Tracking an object anew moves it to the youngest generation."""
+    """Unfreezes these objects alone. Tracking an object anew moves it to the youngest generation."""
     prototype = ctypes.PYFUNCTYPE(None, ctypes.py_object)
     untrack, track = (prototype((f"PyObject_GC_{verb}", ctypes.pythonapi)) for verb in ("UnTrack", "Track"))
     for one in map(ctypes.py_object, filter(gc.is_tracked, objects)):

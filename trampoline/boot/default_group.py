@@ -5,9 +5,10 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any, Literal
 
+from .. import torch_compat
 from ..errors import LaunchError
-from ..ipc.messages import BootConfig, GroupUse, Plan
-from . import gpu, group, torch_compat
+from ..protocol.messages import BootConfig, GroupUse, Plan
+from . import gpu, group
 from .client import SupervisorClient
 from .stdlib import _thread, os, time
 
@@ -21,7 +22,7 @@ class State(Enum):
 
 
 class DefaultGroup:
-    """`create` calls torch's `init_process_group`, with a backend, a store and the reason why it is unusable."""
+    """Follows the promise from the start to the group, or to its withdrawal. `create` is what `group.start` takes."""
 
     def __init__(
         self, config: BootConfig, plan: Plan, client: SupervisorClient, create: Callable[[str, Any, str], None]
@@ -35,7 +36,7 @@ class DefaultGroup:
 
     @property
     def is_promised(self) -> bool:
-        """The thread that is making the group sees torch as it is."""
+        """Whether the program is told of a group that does not exist. The thread that makes it is not."""
         return self._state is State.PROMISED and self._starting_thread != _thread.get_ident()
 
     @property

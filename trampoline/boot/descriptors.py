@@ -11,7 +11,7 @@ _ROOM = 16
 
 
 class PrivateFd:
-    """It sits above the numbers that the program's files get, since faulthandler writes without a check."""
+    """Moves a descriptor above the numbers that the program's files get, since faulthandler writes without a check."""
 
     def __init__(self, fd: int) -> None:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

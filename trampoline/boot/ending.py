@@ -4,19 +4,21 @@ import atexit
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import NoReturn
+from typing import Literal, NoReturn
 
+from .. import torch_compat
 from ..errors import LaunchError
-from ..ipc.messages import End
-from . import collector, group, group_threads, progress, torch_compat
+from ..protocol.messages import End
+from . import collector, group, group_threads, progress
 from .client import SupervisorClient
 from .mpi import Mpi, MpiMismatch
-from .patches import quick_exit, tracebacks
+from .patches import tracebacks
 from .patches.exits import real_exit
 from .rank_groups import RankGroups
 from .stdlib import os
 
-_MOST_DETAIL = 16_000
+_MAX_DETAIL = 16_000
+_MAX_CHAIN = 20
 _CONNECTION_ERRORS = re.compile(
     "Connection (reset|closed) by (remote )?peer|Connection was likely closed|Broken pipe|Socket closed"
     "|remote process exited|ncclRemoteError|Failed to recv"
@@ -32,8 +34,13 @@ _at_exit: list[Callable[[], None]] = []
 
 
 def register_first() -> None:
-    """The first function to be registered with atexit is the last to run, so this comes before any import of torch."""
-    atexit.register(lambda: [function() for function in _at_exit])
+    """Takes the first place with atexit, which runs last. Call it before any import of torch."""
+    atexit.register(_run_at_exit)
+
+
+def _run_at_exit() -> None:
+    for function in _at_exit:
+        function()
 
 
 def exit_status(stop: SystemExit) -> int:
@@ -42,21 +49,27 @@ def exit_status(stop: SystemExit) -> int:
 
 
 class Ending:
-    def __init__(self, client: SupervisorClient, mpi: Mpi, exits_quickly: bool) -> None:
-        self._client, self._mpi, self._exits_quickly = client, mpi, exits_quickly
+    """Sees how the program ends. Every rank that exits by itself then goes through Python's whole shutdown."""
+
+    def __init__(self, client: SupervisorClient, mpi: Mpi) -> None:
+        self._client = client
+        self._mpi = mpi
         self._pid = os.getpid()
-        self.groups: RankGroups | None = None  # set once the rank has its plan
+        self._groups: RankGroups | None = None
         self._failure: End | None = None
 
+    def tear_down_at_exit(self, groups: RankGroups) -> None:
+        self._groups = groups
+
     @contextmanager
-    def guard(self) -> Iterator[None]:
-        """The exception goes on to the interpreter, which then shuts down as it always does."""
+    def reporting(self) -> Iterator[None]:
+        """Reports any exception, and then lets it go on to the interpreter."""
         _at_exit.extend([self._at_exit, collector.thaw_at_shutdown_if_needed])
         try:
             yield
         except SystemExit as stop:
             if status := exit_status(stop):
-                self._fail(End("exit", status, "" if isinstance(stop.code, int) else str(stop.code), *_origin(stop)))
+                self._fail(_end_by(stop, "exit", status, "" if isinstance(stop.code, int) else str(stop.code)))
             raise
         except (LaunchError, MpiMismatch) as error:
             cause = error if isinstance(error, LaunchError) else error.args[0]
@@ -66,10 +79,10 @@ class Ending:
             detail = type(error).__name__
             with suppress(Exception):  # out of memory, or of descriptors
                 detail = tracebacks.format_error(error)
-            detail = detail if len(detail) < _MOST_DETAIL else "...\n" + detail[-_MOST_DETAIL:]
+            detail = detail if len(detail) < _MAX_DETAIL else "...\n" + detail[-_MAX_DETAIL:]
             if _SHARED_GPU in detail:
                 detail += _SHARED_GPU_FIX
-            self._fail(End("exception", 130 if isinstance(error, KeyboardInterrupt) else 1, detail, *_origin(error)))
+            self._fail(_end_by(error, "exception", 130 if isinstance(error, KeyboardInterrupt) else 1, detail))
             tracebacks.hide_boot_frames()
             raise
 
@@ -83,38 +96,42 @@ class Ending:
         real_exit(status)
 
     def _report(self, error: LaunchError) -> None:
-        if not self._fail(End("problem", error.status, str(error), *_origin(error))):
+        if not self._fail(_end_by(error, "problem", error.status, str(error))):
             self._client.log(str(error))
 
     def _fail(self, end: End) -> bool:
+        """Returns whether a supervisor has heard it."""
         self._failure = end
         needs_groups = end.secondary or end.timed_out
         return os.getpid() == self._pid and self._client.end(end, progress.group_states() if needs_groups else ())
 
     def _at_exit(self) -> None:
-        """After a failure, the group's teardown and MPI_Finalize would wait for peers for ever."""
+        """Tears down the groups and MPI after a clean end. After a failure, both would wait for peers for ever."""
         if os.getpid() != self._pid:
             return
         if self._failure or self._client.job_failed():
             torch_compat.leak_groups(*group.stores)
             self._mpi.disconnect()
         else:
-            if self.groups:
-                self.groups.tear_down()
+            if self._groups:
+                self._groups.tear_down()
             self._mpi.finalize_last()
         if not self._failure:
             self._client.end(End("exit"))
-        elif self._exits_quickly and (self._failure.kind, self._failure.status) == ("exception", 1):
-            quick_exit.finalize_program(1, self._failure.secondary)
         group_threads.wait_until_idle()
 
 
-def _origin(error: BaseException | None) -> tuple[bool, bool]:
-    """Whether a broken connection lies behind the error, and whether a collective's timeout does."""
+def _end_by(error: BaseException, kind: Literal["exit", "exception", "problem"], status: int, detail: str) -> End:
+    """The end for an exception. Its chain tells whether a timeout or a broken connection lies behind it."""
     text = ""
-    for _ in range(20):
-        if isinstance(error, RuntimeError):
-            text += " ".join(argument for argument in error.args if isinstance(argument, str))
-        error = None if error is None else error.__cause__ or error.__context__
+    link: BaseException | None = error
+    for _ in range(_MAX_CHAIN):
+        if link is None:
+            break
+        if isinstance(link, RuntimeError):
+            text += " ".join(argument for argument in link.args if isinstance(argument, str))
+        link = link.__cause__ or link.__context__
     timed_out = bool(_TIMEOUTS.search(text))
-    return bool(_CONNECTION_ERRORS.search(text)) and not timed_out, timed_out
+    return End(
+        kind, status, detail, secondary=bool(_CONNECTION_ERRORS.search(text)) and not timed_out, timed_out=timed_out
+    )

@@ -8,10 +8,10 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from .. import torch_compat
 from ..errors import LaunchError
-from ..linux import open_files
 from ..plan.gpus import MASKS
-from . import torch_compat
+from ..system.processes import open_files
 from .stdlib import _thread, os
 
 _KINDS = ("cuda", "xpu")

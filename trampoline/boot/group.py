@@ -7,7 +7,7 @@ from datetime import timedelta
 from typing import Any
 
 from ..errors import LaunchError
-from ..ipc.messages import BootConfig, Plan
+from ..protocol.messages import BootConfig, Plan
 from . import progress, store_probe
 from .client import SupervisorClient
 from .gpu import own_device
@@ -21,7 +21,7 @@ stores: list[Any] = []  # rank 0's serves the others also after the program has 
 
 
 def start(config: BootConfig, plan: Plan, client: SupervisorClient, create: Callable[[str, Any, str], None]) -> None:
-    """`create` gets the backend, the store, and the reason why the group cannot work if there is one."""
+    """Makes the group. `create` gets the backend, the store, and the reason why the group cannot work, if any."""
     options, gpu = config.options, own_device(sys.modules["torch"], plan.gpu_slot)
     backend = options.backend or default_backend(gpu and gpu.type)
     # In start-up the coordinator times out first, and says more.
@@ -49,7 +49,7 @@ def start(config: BootConfig, plan: Plan, client: SupervisorClient, create: Call
 
 @contextmanager
 def quietly(backend: str) -> Iterator[None]:
-    """An older gloo announces each new group on standard output, which belongs to the program."""
+    """Hides the line with which an older gloo announces each new group. Standard output belongs to the program."""
     with ExitStack() as undo:
         if "gloo" in backend and sys.__stdout__ and sys.modules["torch"].__version__.startswith(_ANNOUNCING_TORCH):
             console = undo.enter_context(open(os.dup(1), "wb"))
@@ -65,9 +65,7 @@ def default_backend(gpu_kind: str | None) -> str:
 
 
 def _connect(config: BootConfig, plan: Plan, timeout: timedelta) -> Any:
-    """The wrapper opened rank 0's listener before the rendezvous, so no rank has to retry and back off."""
-    import torch.distributed as dist
-
+    """This attempt's store. Rank 0 serves it, on a listener that its task has opened before the attempt began."""
     if config.rank:
         store_probe.wait_until_served(plan.store_host, plan.store_port, timeout.total_seconds())
     store = tcp_store(
@@ -79,11 +77,11 @@ def _connect(config: BootConfig, plan: Plan, timeout: timedelta) -> Any:
         master_listen_fd=config.fds.store,
     )
     stores.append(store)
-    # The listener is the same for all attempts, so a dead rank's last words may still be in its queue.
-    return dist.PrefixStore(f"attempt-{config.attempt}", store) if config.attempt else store
+    return store
 
 
 def tcp_store(*args: Any, **kwargs: Any) -> Any:
+    """A TCPStore, on libuv where torch has that."""
     import torch.distributed as dist
 
     try:
@@ -111,6 +109,7 @@ def _agree(store: Any, config: BootConfig, backend: str, gpu: Any) -> str:
 
 
 def _claim_backend(store: Any, backend: str, me: str) -> None:
+    """Raises if another rank would use another backend."""
     theirs, _, who = store.compare_set("trampoline/backend", "", f"{backend} {me}").decode().partition(" ")
     if theirs != backend:
         cause = f"{me} would use {backend}, but {who} would use {theirs}: they do not see the same kind of device."
@@ -126,7 +125,7 @@ def claim_gpu(store: Any, uuid: str, node: str, me: str) -> None:
 
 
 def _wait_until_all_connected(store: Any, rank: int, size: int) -> None:
-    """A rank that ended now would break a peer's connecting. Rank 0 leaves last, since it takes the store along."""
+    """A barrier in the store, since a rank that ended now would break a peer's connecting. Rank 0 leaves it last."""
     if store.add("trampoline/connected", 1) == size:
         store.set("trampoline/all_connected", "")
     store.wait(["trampoline/all_connected"])

@@ -1,6 +1,7 @@
-"""A group's worker threads need the GIL to drop a collective's tensors, and do that after the caller's wait returns.
+"""Waiting for a group's worker threads, before Python shuts down or the group is freed.
 
-One that is late aborts the process if Python has begun to shut down, and deadlocks it if a DDP model frees the group.
+They need the GIL to drop a collective's tensors, and do that after the caller's wait returns. One that is late aborts
+the process if Python has begun to shut down, and deadlocks it if a DDP model frees the group.
 A failing rank joins none. Nor does `destroy_process_group` join gloo's while anything refers to the group, as the
 default arguments in `torch.distributed.nn` do.
 """
@@ -9,19 +10,19 @@ import re
 import sys
 from contextlib import suppress
 
-from ..files import read_text
+from ..system.files import read_text
 from . import progress
 from .stdlib import os, time
 
 _GLOO_WORKER = "pt_gloo_runloop"
-_LONGEST_WAIT = 2.0
+_MAX_WAIT = 2.0
 
 
 def wait_until_idle() -> None:
-    """Each read releases the GIL, so a thread that sleeps through two rounds of them is not waiting for it."""
+    """Waits until no worker wants the GIL. Each read releases it, so one that sleeps through two rounds does not."""
     if "torch.distributed" not in sys.modules:
         return
-    deadline, workers = time.monotonic() + _LONGEST_WAIT, _gloo_workers()
+    deadline, workers = time.monotonic() + _MAX_WAIT, _gloo_workers()
     before: list[list[str]] = []
     while time.monotonic() < deadline:
         now = [re.findall(r"(?:State|ctxt_switches):\s+(\w+)", read_text(f"{path}/status")) for path in workers]

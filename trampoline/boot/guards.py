@@ -51,7 +51,7 @@ def _flows(code: CodeType, call: int, no: object, yes: object) -> tuple[int, Flo
 
 
 def _decides_one_branch(code: CodeType, *flows: Flow) -> bool:
-    """An attribute, or a variable that another function reads, may decide others that cannot be seen from here."""
+    """Whether the answer decides just one branch. An attribute, or a variable that others read, may decide more."""
     read_elsewhere = {name for inner in bytecode.nested(code) for name in (*inner.co_names, *inner.co_freevars)}
     if code.co_flags & inspect.CO_OPTIMIZED:  # a function's `global`
         read_elsewhere.update(step.argval for step in bytecode.instructions(code) if step.opname == "STORE_GLOBAL")
@@ -83,7 +83,7 @@ def _initializes(name: Name, code: CodeType, scope: Mapping[str, Any], calls: in
 
 
 def _calls_init(callee: Any, owner: object, calls: int) -> bool:
-    """`owner` is the object or class that `callee` is an attribute of. None of the program's code is run."""
+    """Whether a callable leads to an init, found without running it. `owner` is what it is an attribute of."""
     kind = type(callee)
     if issubclass(kind, type):
         return _calls_init(inspect.getattr_static(callee, "__init__", None), callee, calls)

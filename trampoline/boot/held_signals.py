@@ -4,18 +4,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from ..plan.command import HELD_SIGNALS
+from ..system.signals import HELD_SIGNALS
 from .client import start_thread
 from .stdlib import os, signal, time
 
 _HANDLER_WAIT = 5.0
 
-_waits_from = [0.0]  # the end of the last hold; infinite during one
+_hold_ended = 0.0  # the end of the last hold; infinite during one
 
 
 def release() -> None:
-    """A signal that has come is delivered once the program has a handler for it, or has had time to install one."""
-    _waits_from[0] = time.monotonic()
+    """Ends the hold. A signal that has come is delivered once the program has a handler, or has had time for one."""
+    global _hold_ended
+    _hold_ended = time.monotonic()
     for number in HELD_SIGNALS:
         if signal.sigtimedwait([number], 0) and not start_thread(partial(_redeliver, number)):
             os.kill(os.getpid(), number)
@@ -25,11 +26,12 @@ def release() -> None:
 @contextmanager
 def holding() -> Iterator[None]:
     """Hold them again, unless the program has already taken charge of either, or start-up still holds them."""
+    global _hold_ended
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [])
     if any(number in blocked or signal.getsignal(number) != signal.SIG_DFL for number in HELD_SIGNALS):
         yield
         return
-    _waits_from[0] = float("inf")
+    _hold_ended = float("inf")
     signal.pthread_sigmask(signal.SIG_BLOCK, HELD_SIGNALS)
     try:
         yield
@@ -38,6 +40,6 @@ def holding() -> Iterator[None]:
 
 
 def _redeliver(number: int) -> None:
-    while signal.getsignal(number) == signal.SIG_DFL and time.monotonic() < _waits_from[0] + _HANDLER_WAIT:
+    while signal.getsignal(number) == signal.SIG_DFL and time.monotonic() < _hold_ended + _HANDLER_WAIT:
         time.sleep(0.05)
     os.kill(os.getpid(), number)

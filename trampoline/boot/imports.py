@@ -22,7 +22,7 @@ def loading_torch() -> Iterator[None]:
 
 
 def import_torch(needed_for: str) -> Any:
-    """For where the wrapper itself needs torch."""
+    """Imports torch where the wrapper itself needs it, with a clear error if that fails."""
     try:
         import torch.distributed
     except (ImportError, OSError) as error:
@@ -34,7 +34,7 @@ def import_torch(needed_for: str) -> Any:
 
 
 def _unpin(cpus: set[int]) -> None:
-    """Under OMP_PROC_BIND, OpenMP pins this thread to one core, and loader workers would inherit that."""
+    """Gives this thread and its forks their CPUs back. Under OMP_PROC_BIND, OpenMP has pinned it to one core."""
 
     def remember() -> None:
         nonlocal cpus

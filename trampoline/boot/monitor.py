@@ -4,15 +4,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from .. import linux
 from ..errors import LaunchError
-from ..ipc import messages as m
+from ..protocol import messages as m
+from ..system import linux
 from . import progress
 from .client import SupervisorClient, start_thread
 from .nccl_watch import NcclWatch
 from .patches import counters
 from .patches.import_hooks import after_import
-from .stdlib import _thread, os, signal, time
+from .stack_requests import StackRequests
+from .stdlib import _thread, os, time
 from .store_keeper import StoreKeeper
 from .waits import WaitMeter
 
@@ -20,13 +21,13 @@ _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _SAMPLE = 0.03  # seconds between samples, on average
 _DENSE_WINDOWS, _REST = 5, 4  # after those, sampling rests four times as long as each window took
 _GOLDEN = 0.618034  # spreads the pauses evenly, so that no step time aliases with them
-_MOST_FRAMES = 100
+_MAX_FRAMES = 100
 _BLIND_READS = 3  # a read can also fail while the program imports torch or changes its groups
 _BLIND = "warning: --stall-timeout is off, since the progress of this torch or backend cannot be read."
 
 
 def prepare(config: m.BootConfig) -> None:
-    """Call it before any group exists."""
+    """Installs the counters that the monitor reads. Call it before any group exists."""
     after_import("torch.distributed", counters.enable_flight_recorder)
     if config.size > 1:
         after_import("torch.optim.optimizer", counters.count_steps)
@@ -35,6 +36,8 @@ def prepare(config: m.BootConfig) -> None:
 
 
 class Monitor:
+    """The thread. It wakes once a second, and about every 30 ms while it samples."""
+
     def __init__(
         self,
         config: m.BootConfig,
@@ -46,7 +49,10 @@ class Monitor:
         self._store_keeper = store_keeper
         self._nccl = NcclWatch(config, client, abort)
         self._meter = WaitMeter()
-        self._counts, self._reported, self._mark = progress.Counts(), (0, 0), object()
+        self._stack_requests = StackRequests()
+        self._counts = progress.Counts()
+        self._reported = (0, 0)  # the counts that the supervisor has
+        self._mark = object()  # the last value of progress.mark
         self._failed_reads = 0
         self._window_start = self._resumes_at = 0.0
 
@@ -55,15 +61,16 @@ class Monitor:
 
     def _run(self) -> None:
         linux.name_thread("trampoline")
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGURG])  # faulthandler's, for when the GIL is held
-        self._client.send(m.Monitoring(_thread.get_native_id()))
+        self._client.send(m.Monitoring())
         period = min(1.0, (self._config.options.stall_timeout or 4) / 4)
         is_sampling, pause, phase, report_at = False, 0.0, 0.0, 0.0
         while self._client.is_connected:
             start = time.monotonic()
             self._client.wait(pause)
             with self._client.lock:  # the program's end waits for it, so this thread is never in torch at shutdown
-                for request in self._client.requests():
+                if self._stack_requests.take():
+                    self._client.send(m.StacksWanted())
+                for request in self._client.take_requests():
                     self._answer(request)
                 is_sampling = not self._client.has_ended and self._sample(is_sampling, pause, time.monotonic() - start)
                 if start >= report_at and not self._client.has_ended:
@@ -76,7 +83,7 @@ class Monitor:
             pause = _SAMPLE * (0.5 + phase) if is_sampling else period
 
     def _sample(self, was_sampling: bool, pause: float, seconds: float) -> bool:
-        """Returns whether the next pause is a sample too."""
+        """Notes whether the rank waits in a collective. Returns whether the next pause is a sample too."""
         with suppress(Exception):
             if not progress.has_groups():
                 return False
@@ -88,7 +95,7 @@ class Monitor:
             waited = self._seconds_waited(pause, seconds)
             if self._meter.sample(counters.seen.steps or counts.enqueued, seconds, waited, counts.is_timed):
                 self._client.send(waits_now := m.Waits(*self._meter.shares()))
-                rest = _REST * (now - self._window_start) * (waits_now.whole.windows >= _DENSE_WINDOWS)
+                rest = _REST * (now - self._window_start) if waits_now.whole.windows >= _DENSE_WINDOWS else 0
                 self._window_start, self._resumes_at = now, now + rest
             return now >= self._resumes_at
         return False
@@ -104,6 +111,7 @@ class Monitor:
         return 0
 
     def _report(self) -> None:
+        """Sends the count of collectives, and whether the rank has moved, if either has changed."""
         mark = self._mark
         if self._config.options.stall_timeout:
             try:
@@ -128,9 +136,9 @@ class Monitor:
 
 
 def _format(frame: Any) -> str:
-    """As supervisor/stacks.py gives faulthandler's stacks: the innermost call last, and without our own frames."""
+    """A stack as diagnosis/stacks.py writes it: the innermost call last, and without our own frames."""
     lines: list[str] = []
-    while frame and len(lines) < _MOST_FRAMES:
+    while frame and len(lines) < _MAX_FRAMES:
         if not frame.f_code.co_filename.startswith(_PACKAGE):
             lines.append(f'File "{frame.f_code.co_filename}", line {frame.f_lineno} in {frame.f_code.co_name}')
         frame = frame.f_back

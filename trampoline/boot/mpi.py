@@ -9,9 +9,10 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from ..errors import PARTIAL_MPI_INIT_FIX, LaunchError
-from ..files import read_text
-from ..ipc.messages import BootConfig, Finalizing, MpiStarted
 from ..plan.variables import publish
+from ..protocol.messages import BootConfig, End, Finalizing, MpiStarted
+from ..system.files import read_text
+from ..system.ranges import count_of
 from .client import SupervisorClient
 from .patches import exits
 from .patches.import_hooks import around_import
@@ -48,11 +49,13 @@ def loaded(name: str) -> list[str]:
 
 
 def _interfaces(family: str) -> tuple[str, ...]:
+    """The kinds of PMI with which a family of libraries can start."""
     chosen = os.environ.get("I_MPI_PMI") or os.path.basename(os.environ.get("I_MPI_PMI_LIBRARY", ""))
     return ("pmix",) if family == "Intel(R) MPI" and "pmix" in chosen.lower() else _FITS.get(family, ())
 
 
 def advise(family: str, launcher: str, pmi: str | None) -> str:
+    """The fix for a library that has not found its launcher."""
     fits = _interfaces(family)
     if pmi == "supervisor":
         start = "srun --mpi=pmix --ntasks-per-node=N" if launcher == "slurm" else "mpirun -n N"
@@ -77,6 +80,8 @@ def _hide_module() -> None:
 
 
 class Mpi:
+    """MPI in this rank: whether it starts, how it is checked against the launcher, and how it ends."""
+
     def __init__(self, config: BootConfig, client: SupervisorClient) -> None:
         self.family = self.library = ""  # known once the library is loaded
         self.started = False
@@ -89,9 +94,11 @@ class Mpi:
 
     @property
     def fits(self) -> bool:
+        """Whether the launcher offers what this library usually starts with."""
         return ("pmi" if self._config.pmi == "supervisor" else self._config.pmi) in _interfaces(self.family)
 
     def start(self) -> None:
+        """Starts MPI if it is required or fits. Otherwise the program's own import of mpi4py starts it."""
         config, options = self._config, self._config.options
         required = options.mpi_init or "mpi" in (options.rdzv_backend, options.backend)
         if options.mpi_init is False:
@@ -148,7 +155,7 @@ class Mpi:
         return advise(self.family, self._config.launcher, self._config.pmi)
 
     def broadcast(self, data: bytes) -> bytearray:
-        """Rank 0's bytes, padded with spaces. mpi4py's `bcast` would pickle them."""
+        """Returns rank 0's bytes, padded with spaces. mpi4py's `bcast` would pickle them."""
         buffer = bytearray(data.ljust(1 << 14))
         self._module.COMM_WORLD.Bcast(buffer)
         return buffer
@@ -166,8 +173,9 @@ class Mpi:
         found = (getattr(ctypes.CDLL(path), "MPI_Finalize", None) for path in (None, self._module.__file__))
         function = next(filter(None, found), None)
         if self._module.Is_finalized() or not function or ctypes.pythonapi.Py_AtExit(function):
-            return self.finalize()
-        self._client.send(Finalizing())
+            self.finalize()
+        else:
+            self._client.send_after_shutdown(Finalizing())  # the last exit function to be added is the first to run
 
     def disconnect(self) -> None:
         """Skip MPI_Finalize. Launchers end a job whose PMIx client vanishes, and PMIx_Finalize is not collective."""
@@ -179,11 +187,17 @@ class Mpi:
                         pmix.PMIx_Finalize(None, ctypes.c_size_t(0))
 
     def _before_exit(self, status: int) -> None:
-        if self.started:
-            (self.disconnect if status & 0xFF else self.finalize)()
+        """Call it before `os._exit`. The supervisor takes an exit that it has not been told of for MPI_Abort."""
+        if not self.started:
+            return
+        if status & 0xFF:
+            self._client.end(End("exit", status & 0xFF))
+            self.disconnect()
+        else:
+            self.finalize()
 
     def _before_exec(self) -> dict[str, str]:
-        """Returns the variables to pass on. A rank can start MPI once, so the next program may or may not."""
+        """Ends MPI before an exec, or else returns the variables with which the next program can start it."""
         if not self.started:
             os.set_inheritable(int(self._pmi["PMI_FD"]), True)
             return self._pmi
@@ -198,6 +212,7 @@ class Mpi:
 
     @contextmanager
     def _imported_by_program(self) -> Iterator[None]:
+        """The context in which the program imports mpi4py.MPI. The wrapper makes the call of MPI_Init."""
         if os.getpid() != self._pid or self._is_left_alone:
             yield
             return
@@ -211,6 +226,7 @@ class Mpi:
             self._init()
 
     def _init(self, level: int | None = None) -> int:
+        """Calls MPI_Init unless that has been done, and returns the level of thread support."""
         module, config = self._module, self._config
         redirect_init(module, self._init)
         if not module.Is_initialized():
@@ -245,6 +261,7 @@ class Mpi:
         return int(module.Query_thread())
 
     def _compare(self) -> None:
+        """Raises unless MPI's rank and size are the launcher's."""
         config, world = self._config, self._module.COMM_WORLD
         if (world.rank, world.size) == (config.rank, config.size):
             return
@@ -252,14 +269,17 @@ class Mpi:
         if world.size == config.size:
             cause = f"MPI calls this rank {world.rank}, but {starter} calls it {config.rank} ({self.library})."
         else:
-            ranks = f"{world.size} rank{'s' * (world.size > 1)}"
+            ranks = count_of(world.size, "rank")
             cause = f"MPI sees {ranks}, but {starter} started {config.size} ({self.library} did not reach it)."
         fix = f"{self.advice()}; or, if each rank should be alone in MPI, pass --no-mpi-init"
         raise MpiMismatch(LaunchError(cause, fix))
 
 
 def _pmix_sockets() -> list[int]:
-    """The supervisor holds these open, so that a rank's crash does not make the launcher cut its peers' grace short."""
+    """This rank's connections to the launcher's PMIx server.
+
+    The supervisor holds them open, so that a rank's crash does not make the launcher cut its peers' grace short.
+    """
     uris = " ".join(value for name, value in os.environ.items() if name.startswith("PMIX_SERVER_URI"))
     ports, found = set(map(int, re.findall(r"tcp[46]://\S+:(\d+)", uris))), []
     for fd in map(int, os.listdir("/proc/self/fd") if ports else ()):

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+from .. import torch_compat
 from ..errors import LaunchError
-from ..ipc.messages import BootConfig, Overdue
-from . import progress, torch_compat
+from ..protocol.messages import BootConfig, Overdue
+from . import progress
 from .client import SupervisorClient
 from .stdlib import os, time
 
@@ -14,6 +15,8 @@ _SLACK = 2.0  # seconds after it in which torch may yet raise an error of its ow
 
 
 class NcclWatch:
+    """Reports a collective that is about to time out, and limits the wait for a first connection."""
+
     def __init__(self, config: BootConfig, client: SupervisorClient, abort: Callable[[LaunchError], object]) -> None:
         self._config, self._client, self._abort = config, client, abort
         self._completed, self._waiting_since = 0, time.monotonic()
@@ -30,7 +33,7 @@ class NcclWatch:
             self._limit_connecting(backends, main_thread)
 
     def _report_if_overdue(self, counts: progress.Counts, timeouts: list[float]) -> None:
-        """torch's watchdog answers a timeout with SIGABRT, and then the rank can no longer say what it waited for."""
+        """Says what the rank waits for, just before its timeout. torch's watchdog then ends it with SIGABRT."""
         now = time.monotonic()
         if not timeouts or counts.enqueued <= counts.completed or counts.completed != self._completed:
             self._completed, self._waiting_since = counts.completed, now
@@ -42,7 +45,7 @@ class NcclWatch:
             self._client.send(Overdue(self._config.rank, progress.group_states()))
 
     def _limit_connecting(self, backends: dict[Any, Any], main_thread: int) -> None:
-        """NCCL connects at a group's first collective, and waits there for ever. A typed --timeout covers that too."""
+        """Holds a group's first collective to a typed --timeout. NCCL connects there, and would wait for ever."""
         now, before = time.monotonic(), self._connecting_since
         self._connecting_since = {}
         for group, backend in backends.items():

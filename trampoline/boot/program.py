@@ -13,7 +13,7 @@ from functools import partial
 from types import CodeType, ModuleType
 from typing import Any
 
-from .. import pyargs
+from ..plan import pyargs
 
 _boot_main = sys.modules["__main__"]  # kept, since its code is still running
 _main = ModuleType("__main__")

@@ -6,9 +6,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from ..ipc.messages import GroupState
-from ..ranges import fold
-from . import torch_compat
+from .. import torch_compat
+from ..protocol.messages import GroupState
+from ..system.ranges import fold
 from .patches import counters
 
 _RECENT = 8
@@ -23,7 +23,7 @@ def has_groups() -> bool:
 
 @dataclass(frozen=True)
 class Counts:
-    """Of collectives, in all groups."""
+    """The numbers of collectives, summed over all groups."""
 
     enqueued: int = 0
     entered: int = 0  # on a GPU, those that it has started; the host enqueues them far sooner
@@ -33,6 +33,7 @@ class Counts:
 
 
 def counts() -> Counts:
+    """Reads the counters. It is quick enough to call 30 times a second."""
     enqueued = entered = completed = 0
     is_timed = gpu_waits = False
     for status in torch_compat.flight_recorder_status():
@@ -75,7 +76,7 @@ def is_connecting(group: Any, backend: Any) -> bool:
 
 
 def group_states() -> list[GroupState]:
-    """The group of the latest collective comes last. This reads the whole flight recorder, so it is for failures."""
+    """How far each group has come, with the latest collective's last. It is slow, and so only for failures."""
     if _starting and not has_groups():
         return _starting
     with suppress(Exception):

@@ -7,11 +7,12 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
+from .. import torch_compat
 from ..backends.registry import BackendRegistry
 from ..errors import LaunchError
-from ..ipc.messages import BootConfig, GroupDestroyed, Initialized, Initializing, Plan
 from ..options import Options
-from . import gpu, group, group_threads, progress, store_probe, torch_compat
+from ..protocol.messages import BootConfig, GroupDestroyed, Initialized, Initializing, Plan
+from . import gpu, group, group_threads, progress, store_probe
 from .client import SupervisorClient
 from .default_group import DefaultGroup
 from .mpi import Mpi
@@ -26,7 +27,7 @@ _ON_A_GPU = ("nccl", "xccl")
 
 
 class RankGroups:
-    """patches/dist.py sends the calls of torch's functions to the methods of the same name."""
+    """Stands in for torch's functions: patches/dist.py sends their calls to the methods of the same name."""
 
     def __init__(
         self, config: BootConfig, plan: Plan, client: SupervisorClient, mpi: Mpi, abort: Callable[[LaunchError], object]
@@ -35,16 +36,21 @@ class RankGroups:
         self.registry = BackendRegistry(config.options, mpi, abort)
         self.default = DefaultGroup(config, plan, client, self._create_default)
         self.store_keeper = StoreKeeper(client)
-        self.is_guarded = False  # the program has asked before its init, and so would have taken any group
+        self._is_guarded = False  # the program has asked before its init, and so would have taken any group
         self._config, self._options, self._plan, self._client = config, config.options, plan, client
         self._overruled: str | None = None  # the program's backend, where --backend won
         self._has_had_group = False
         self._hosts_store = False  # of the default group, for the other ranks
         os.register_at_fork(after_in_child=self._after_fork)
 
+    def note_guard(self) -> None:
+        """The program has asked `is_initialized()` only to decide on its own init."""
+        self._is_guarded = True
+
     # The program's calls.
 
     def init_process_group(self, real: Real, call: Call) -> Any:
+        """The program's own call. Its group takes the place of the wrapper's."""
         self._choose_backend(call)
         if self.default.is_started and self._dist.get_backend() == "smddp" and call["backend"] in (None, "smddp"):
             return None  # it cannot be started a second time
@@ -71,6 +77,7 @@ class RankGroups:
             group_threads.wait_until_idle()
 
     def new_group(self, real: Real, call: Call) -> Any:
+        """Makes the default group first if need be, and knows the wrapper's backends."""
         self.default.start()
         if asked := str(call.get("backend") or "").lower():
             if asked == self._overruled:
@@ -128,7 +135,7 @@ class RankGroups:
         return sys.modules["torch.distributed"]
 
     def _create_default(self, backend: str, store: Any, unusable_reason: str) -> None:
-        """Given an `unusable_reason`, any use of the group raises it."""
+        """Calls torch's own `init_process_group`. Given an `unusable_reason`, any use of the group raises it."""
         name = self.registry.for_default_group(backend)
         if unusable_reason:
             name = self.registry.unusable(backend, unusable_reason)
@@ -150,7 +157,7 @@ class RankGroups:
             self.store_keeper.keep(torch_compat.default_store())
 
     def _keep_mesh_on_own_gpu(self) -> None:
-        """Until CUDA has started, a device mesh selects device LOCAL_RANK. With a GPU for each task, there is none."""
+        """Starts CUDA where a device mesh would otherwise select device LOCAL_RANK, and that is not this rank's."""
         if self._options.dist_init is not False and torch_compat.nccl_backends():
             cuda = sys.modules["torch"].cuda
             if str(self._plan.gpu_slot % cuda.device_count()) != os.environ.get("LOCAL_RANK"):
@@ -161,7 +168,7 @@ class RankGroups:
         asked = str(call.get("backend") or "").lower()
         backend = self._options.backend or asked
         if asked and asked != backend:
-            if not self.is_guarded:
+            if not self._is_guarded:
                 self._client.log_once(f"the program asks for the backend {asked}, and gets {backend} (--backend).")
             self._overruled = asked
             call.pop("pg_options", None)
@@ -176,7 +183,7 @@ class RankGroups:
         """Tells the coordinator where this rank waits for the others. Yields whether the call is for the whole job."""
         from urllib.parse import urlsplit
 
-        from ..rendezvous import network
+        from ..system import network
 
         method = urlsplit(call.get("init_method") or "env://")
         if self.size == 1 or self.default.is_inherited or _world_of(call) != (str(self.rank), str(self.size)):
@@ -209,7 +216,7 @@ class RankGroups:
         return call
 
     def _after_fork(self) -> None:
-        """The child has none of the threads that the groups' and the stores' destructors would wait for."""
+        """Keeps a forked child from destroying groups and stores. It lacks the threads that they would wait for."""
         self._hosts_store = False
         if self.default.is_started:
             torch_compat.leak_groups(*group.stores)

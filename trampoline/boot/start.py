@@ -4,14 +4,15 @@ import importlib.util
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
-from ..ipc import handover
-from ..ipc import messages as m
+from .. import torch_compat
 from ..plan import gpus
 from ..plan.apply import apply, offer_pmi
-from . import collector, gpu, held_signals, monitor, torch_compat
+from ..protocol import messages as m
+from ..system import handover
+from . import collector, gpu, held_signals, monitor
 from .client import SupervisorClient
 from .ending import Ending, exit_status, register_first
 from .imports import import_torch, loading_torch
@@ -23,7 +24,21 @@ from .program import Program
 from .rank_groups import RankGroups
 
 
+@dataclass(frozen=True)
+class ToolContext:
+    """What `check` and `bench` know of their rank, and a user's program does not."""
+
+    config: m.BootConfig
+    plan: m.Plan
+    mpi: Mpi
+    console: int  # standard output, also under --log-dir
+
+
+tool_context: list[ToolContext] = []  # it has one item in a rank that runs a tool
+
+
 def main() -> None:
+    """Makes this process the rank, and runs the program. A template forks here, and each rank goes on from there."""
     around_import("torch", loading_torch)
     if name := os.environ.pop("_TRAMPOLINE_HANDLER", None):
         from .torch_rendezvous import serve
@@ -35,18 +50,18 @@ def main() -> None:
     register_first()
     program = Program(config.argv0, sys.argv[1:])
     patches = _prepare_for_torch(config)
-    if is_forked := bool(config.preload):
+    if config.preload:
         from .preload import template
 
         config = template.serve(config, program, patches)
-    if config.fds.store:
-        os.set_inheritable(config.fds.store, False)
+    for fd in filter(None, (config.fds.store, config.fds.port_claim)):
+        os.set_inheritable(fd, False)
     client = SupervisorClient(config)
     if config.handover:
         client.send(m.Forked(os.getpid()))
     mpi = Mpi(config, client)
-    ending = Ending(client, mpi, exits_quickly=is_forked and config.attempt < config.options.max_restarts)
-    with ending.guard():
+    ending = Ending(client, mpi)
+    with ending.reporting():
         if config.watched:
             streams.buffer_by_line()
         streams.survive_full_disk(client)
@@ -54,27 +69,27 @@ def main() -> None:
             client.log_once(f"warning: {config.warning}")
         if config.plan and not config.watched:
             client.exit_on_stop(ending.exit_now)
-        run = None if config.tool else program.load()
+        run = program.load()
         pmi_fd = os.environ.get("PMI_FD", "")
         with closerange.sparing_new_descriptors(config.fds.store, int(pmi_fd) if pmi_fd.isdecimal() else None):
             mpi.start()
         plan = config.plan or _plan_over_mpi(config, client, mpi, ending)
-        groups = ending.groups = RankGroups(config, plan, client, mpi, ending.abort)
-        patches.groups = lambda: groups
+        groups = RankGroups(config, plan, client, mpi, ending.abort)
+        ending.tear_down_at_exit(groups)
+        patches.answer_from(lambda: groups)
         _follow_torch(config, plan, client, mpi, groups)
         client.ready()
         if config.watched:
             monitor.Monitor(config, client, groups.store_keeper, ending.abort).start()
         held_signals.release()
         collector.freeze_all_but_main()
-        if not run:
-            from ..tools.run import run_tool
-
-            run = partial(run_tool, config, plan, mpi, (client.stdout and client.stdout.get()) or 1)
+        if config.tool:
+            tool_context.append(ToolContext(config, plan, mpi, (client.stdout and client.stdout.get()) or 1))
         _run_to_the_end(run, groups)
 
 
 def _take_descriptors(config: m.BootConfig, name: str) -> m.BootConfig:
+    """Fetches the descriptors that a command in between may have closed."""
     fds = config.fds.renumbered(handover.take(name, len(config.fds.numbers())))
     if pmi := fds.pmi or fds.launchers_pmi:
         offer_pmi(pmi)
@@ -128,7 +143,9 @@ def _run_to_the_end(run: Callable[[], object], groups: RankGroups) -> None:
 
 
 def _plan_over_mpi(config: m.BootConfig, client: SupervisorClient, mpi: Mpi, ending: Ending) -> m.Plan:
-    text = mpi.broadcast(m.encode(config.endpoint) if config.endpoint else b"")
+    """Under --rdzv-backend mpi: MPI carries the coordinator's endpoint, and a token that admits a task there."""
+    endpoint = config.endpoint and replace(config.endpoint, token=os.urandom(32).hex())
+    text = mpi.broadcast(m.encode(endpoint) if endpoint else b"")
     plan = client.join(m.decode(text, m.Endpoint))
     if warning := apply(plan, config):
         client.log_once(f"warning: {warning}")

@@ -7,21 +7,23 @@ hosts it. Here rank 0 does, so its process waits for the others, once Python has
 import ctypes
 from typing import Any
 
-from ..ipc.messages import HostsStore
-from ..plan.command import HELD_SIGNALS
+from ..protocol.messages import HostsStore
+from ..system.signals import HELD_SIGNALS
 from .client import SupervisorClient
 from .descriptors import PrivateFd
 from .stdlib import os, select, signal
 
 
 class StoreKeeper:
+    """Holds a reference to the store until the supervisor says that no other rank needs it."""
+
     def __init__(self, client: SupervisorClient) -> None:
         self._client = client
         self._store: Any = None
         self._pipe: PrivateFd | None = None  # the supervisor closes the other end once no rank needs the store
 
     def keep(self, store: Any) -> None:
-        """The store then outlives `destroy_process_group`."""
+        """Makes the store outlive `destroy_process_group`."""
         if self._pipe:
             return
         reader, writer = os.pipe()
@@ -35,17 +37,17 @@ class StoreKeeper:
             pipe.close()
 
     def forget(self) -> None:
-        """For a forked child, which lacks the thread that the store's destructor would wait for."""
+        """Leaks the store in a forked child, which lacks the thread that its destructor would wait for."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object([self._store]))
         self.release()
 
     def release_if_unused(self) -> None:
-        """This frees MASTER_PORT for whatever the program runs next."""
+        """Closes a store that is no longer needed, which frees MASTER_PORT for whatever the program runs next."""
         if self._pipe and not self._needed_until():
             self.release()
 
     def wait_after_shutdown(self) -> None:
-        """Call it at a clean exit. C's exit handlers run after Python's shutdown, the last one to be added first."""
+        """Has the exit wait for the other ranks. C's exit handlers run after Python's shutdown, the newest first."""
         if not (fd := self._needed_until()):
             return
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._store))

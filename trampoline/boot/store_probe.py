@@ -11,7 +11,7 @@ _PROBES_A_SECOND = 5000  # from all ranks together
 
 
 def wait_for_listener(host: str, port: int, size: int) -> None:
-    """For the program's own store. After a refused connection, torch would pause for half a second or more."""
+    """Waits briefly for the program's own store. After a refusal, torch would pause for half a second or more."""
     deadline = time.monotonic() + _LISTENER_WAIT
     while time.monotonic() < deadline:
         try:
@@ -24,7 +24,7 @@ def wait_for_listener(host: str, port: int, size: int) -> None:
 
 
 def wait_until_served(host: str, port: int, seconds: float) -> None:
-    """For the wrapper's store, whose port is open before rank 0 serves it. torch would wait there with no time limit.
+    """Waits for the wrapper's store, whose port is open before rank 0 serves it. torch would have no time limit.
 
     Once the server runs, it closes a connection that has nothing to say.
     """

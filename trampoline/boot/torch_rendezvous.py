@@ -5,13 +5,11 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
-from .. import linux
+from .. import torch_compat
 from ..errors import LaunchError
-from ..ipc import handover
-from ..ipc.channel import Channel
-from ..ipc.messages import Endpoint, TorchError, TorchRank, TorchRendezvous, decode, encode
-from ..rendezvous import network
-from . import torch_compat
+from ..protocol.channel import Channel
+from ..protocol.messages import Endpoint, TorchError, TorchRank, TorchRendezvous, decode, encode
+from ..system import handover, linux, network
 from .group import tcp_store
 from .imports import import_torch
 

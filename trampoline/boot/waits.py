@@ -1,9 +1,9 @@
 """From samples of whether a rank waits in a collective to the share of its usual step that it waits."""
 
 from collections import Counter, deque
-from collections.abc import Iterable
+from dataclasses import dataclass
 
-from ..ipc.messages import WaitShares
+from ..protocol.messages import WaitShares
 
 _WINDOW_SECONDS, _WINDOW_STEPS = 1.2, 8
 _GPU_WINDOW_SECONDS = 2.4  # torch looks at a GPU only ten times a second
@@ -11,44 +11,55 @@ _RECENT_WINDOWS = 8
 _LONG = 1.5  # times the median; such a step saves a checkpoint or evaluates, and is left out
 
 
+@dataclass
+class _Step:
+    """The samples of one training step. Steps that are shorter than a sample merge."""
+
+    samples: int = 0
+    seconds: float = 0
+    waited: float = 0
+
+
 class WaitMeter:
+    """Gathers samples into steps, and steps into windows. Each window gives one share."""
+
     def __init__(self) -> None:
         self._step: object = None
-        self._steps: list[list[float]] = []  # samples, seconds and seconds waited; steps shorter than a sample merge
+        self._steps: list[_Step] = []  # of the open window
         self._whole: Counter[int] = Counter()  # windows, by their share in percent
         self._recent: deque[int] = deque(maxlen=_RECENT_WINDOWS)
 
     def sample(self, step: object, seconds: float, waited: float, on_gpu: bool = False) -> bool:
-        """Returns whether this sample has completed a window."""
-        is_new = step != self._step or not self._steps
-        is_complete = is_new and self._close_window(_GPU_WINDOW_SECONDS if on_gpu else _WINDOW_SECONDS)
-        self._step = step
-        if is_new:
-            self._steps.append([0, 0, 0])
+        """Adds a sample. `step` is any value that changes with the step. Returns whether a window is complete."""
+        is_complete = False
+        if step != self._step or not self._steps:
+            is_complete = self._close_window(_GPU_WINDOW_SECONDS if on_gpu else _WINDOW_SECONDS)
+            self._step = step
+            self._steps.append(_Step())
         current = self._steps[-1]
-        current[:] = current[0] + 1, current[1] + seconds, current[2] + waited
+        current.samples += 1
+        current.seconds += seconds
+        current.waited += waited
         return is_complete
 
     def shares(self) -> tuple[WaitShares, WaitShares]:
-        """Over the whole run, and over the last windows."""
+        """The shares over the whole run, and over the last windows."""
         return _quartiles(self._whole), _quartiles(Counter(self._recent))
 
-    def _close_window(self, seconds: float) -> bool:
-        if len(self._steps) < _WINDOW_STEPS or _total(self._steps, 1) < seconds:
+    def _close_window(self, min_seconds: float) -> bool:
+        """Ends the window if its usual steps have lasted long enough. Returns whether it has."""
+        if len(self._steps) < _WINDOW_STEPS:
             return False
-        median = sorted(step[0] for step in self._steps)[len(self._steps) // 2]
-        usual = [step for step in self._steps if step[0] <= _LONG * median]
-        if _total(usual, 1) < seconds:
+        median = sorted(step.samples for step in self._steps)[len(self._steps) // 2]
+        usual = [step for step in self._steps if step.samples <= _LONG * median]
+        seconds = sum(step.seconds for step in usual)
+        if seconds < min_seconds:
             return False
-        percent = round(100 * _total(usual, 2) / _total(usual, 1))
+        percent = round(100 * sum(step.waited for step in usual) / seconds)
         self._whole[percent] += 1
         self._recent.append(percent)
         self._steps = []
         return True
-
-
-def _total(steps: Iterable[list[float]], column: int) -> float:
-    return sum(step[column] for step in steps)
 
 
 def _quartiles(windows: Counter[int]) -> WaitShares:

@@ -7,11 +7,13 @@ from typing import NoReturn
 
 from ..errors import Aborted, LaunchError, log
 from ..launch import launch, refuse
+from ..system.linux import fill_closed_streams
 from .parse import parse, parse_status
 
 
 def main() -> NoReturn:
     gc.disable()
+    fill_closed_streams()
     try:
         if sys.argv[1:2] == ["status"]:
             _status(sys.argv[2:])

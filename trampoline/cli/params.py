@@ -9,6 +9,7 @@ import click
 from ..errors import LaunchError
 from ..launchers.table import ALIASES, LAUNCHERS
 from ..options import MAX_RANKS, Options
+from ..rendezvous import secret
 from . import values
 from .values import choice, count, seconds, several
 
@@ -17,13 +18,14 @@ _NUMBERS = ("n", values.NPROC.name, "seconds")  # the names of those types
 
 
 class _Flag(click.Option):
-    """`ctx.obj` says whether torchrun's PET_<NAME> variables count too."""
+    """An option that also reads its variables. `ctx.obj` says whether torchrun's PET_<NAME> count too."""
 
-    torchruns = False
+    is_torchruns = False
 
     def resolve_envvar_value(self, ctx: click.Context) -> str | None:
-        """A switch also answers to its negative name: TRAMPOLINE_NO_WATCH=1."""
-        for prefix in ("TRAMPOLINE_", *["PET_"] * bool(self.torchruns and ctx.obj)):
+        """The value of the first variable that is set. A switch also has a negative one: TRAMPOLINE_NO_WATCH=1."""
+        prefixes = ["TRAMPOLINE_", "PET_"] if self.is_torchruns and ctx.obj else ["TRAMPOLINE_"]
+        for prefix in prefixes:
             for flag in (*self.opts, *self.secondary_opts):
                 name = _variable(prefix, flag)
                 if flag.startswith("--") and (text := os.environ.get(name, "").strip()):
@@ -39,7 +41,7 @@ class _Flag(click.Option):
         """torchrun takes empty text for an unset flag, and TorchX writes `--role ""`. An empty number is an error."""
         if value == "" and self.type.name in _NUMBERS:
             raise click.BadParameter("it is empty. Is a variable in the job script unset?", ctx, self)
-        return None if self.torchruns and value == "" else super().type_cast_value(ctx, value)
+        return None if self.is_torchruns and value == "" else super().type_cast_value(ctx, value)
 
     def get_help_record(self, ctx: click.Context) -> tuple[str, str] | None:
         record = super().get_help_record(ctx)
@@ -47,9 +49,11 @@ class _Flag(click.Option):
 
 
 def _flag(names: str, kind: click.ParamType | None, text: str, **more: Any) -> _Flag:
-    """A switch if `kind` is None. Options holds the wrapper's defaults, so an unset flag is None here."""
-    settings = {"type": kind} if kind else {"is_flag": True}
-    flag = _Flag(names.split(), help=text, **{**settings, **({} if "multiple" in more else {"default": None}), **more})
+    """An option, or a switch if `kind` is None. Options holds the defaults, so an unset flag is None here."""
+    settings: dict[str, Any] = {"type": kind} if kind else {"is_flag": True}
+    if "multiple" not in more:
+        settings["default"] = None
+    flag = _Flag(names.split(), help=text, **{**settings, **more})
     default = more.get("default") or getattr(Options, flag.name or "", None)
     if kind and default:
         flag.help = f"{text} [default: {default}]"
@@ -61,7 +65,7 @@ def _torchruns(names: str, kind: click.ParamType | None, text: str = "") -> _Fla
     long = names.split()[-1]
     spellings = dict.fromkeys([*names.split(), "--" + long[2:].replace("-", "_")])
     flag = _flag(" ".join(spellings), kind, text, hidden=not text)
-    flag.torchruns = True
+    flag.is_torchruns = True
     return flag
 
 
@@ -171,7 +175,7 @@ def to_options(given: dict[str, Any]) -> tuple[Options, dict[str, Any]]:
     """The wrapper's options, and the values that belong to a subcommand."""
     given["imports"] = [name for names in given["imports"] for name in names]
     given["stall_timeout"] = given["stall_timeout"] or None
-    if exported := [name for name in os.environ if name.startswith("TRAMPOLINE_")]:
+    if exported := [name for name in os.environ if name.startswith("TRAMPOLINE_") and name != secret.VARIABLE]:
         given["warnings"] += _misspelled(exported)
     own = {name: value for name in Options.__dataclass_fields__ if (value := given.pop(name, None)) not in (None, [])}
     options = Options(**own, typed=tuple(own))
@@ -187,8 +191,10 @@ def to_options(given: dict[str, Any]) -> tuple[Options, dict[str, Any]]:
 
 
 def _misspelled(exported: list[str]) -> list[str]:
+    """A warning for each of these variables that no option reads."""
     flags = [flag for one in (*wrapper(), *tool(), *status(), *bench()) for flag in (*one.opts, *one.secondary_opts)]
     known = [_variable("TRAMPOLINE_", flag) for flag in flags if flag.startswith("--")]
+    known.append(secret.VARIABLE)
     if not (unknown := sorted(set(exported) - set(known))):
         return []
     from difflib import get_close_matches

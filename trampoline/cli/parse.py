@@ -30,6 +30,8 @@ _TOOLS = {
 }
 _SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
 _CHECK_TIMEOUT = 60.0
+# A tool is a program like any other. boot/main.py has given the package this name.
+_RUN_TOOL = "__import__('_trampoline_boot.tools.run', fromlist=['main']).main()"
 
 
 def parse(words: list[str]) -> tuple[Options, list[str], Tool | None]:
@@ -82,21 +84,23 @@ def _parse_tool(name: str, words: list[str]) -> tuple[Options, list[str], Tool]:
     given = (
         click.Command(name, _SETTINGS, params=flags, help=_TOOLS[name]).make_context(f"trampoline {name}", words).params
     )
-    hurried = name == "check" and given["timeout"] is None
-    argv = torchrun.translate(given, [given.pop("python") or sys.executable, "-c", ""], after_dashes=True)
+    needs_short_timeout = name == "check" and given["timeout"] is None
+    argv = torchrun.translate(given, [given.pop("python") or sys.executable, "-c", _RUN_TOOL], after_dashes=True)
     options, tool = params.to_options(given)
     if name == "bench" and tool["begin_size"] > (tool["end_size"] or tool["begin_size"]):
         raise LaunchError("the first size (--b) is larger than the last (--e).", "swap them", 2)
-    return replace(options, timeout=_CHECK_TIMEOUT) if hurried else options, argv, Tool(name, **tool)
+    if needs_short_timeout:
+        options = replace(options, timeout=_CHECK_TIMEOUT)
+    return options, argv, Tool(name, **tool)
 
 
 def _read(command: click.Command, words: list[str], pet: bool) -> dict[str, Any]:
-    """As under torchrun, a flag of its may be cut short: `--nnode=1`. Such a word is completed in `words`."""
+    """Parses the words. As under torchrun, its flags may be cut short: `--nnode=1` is completed in `words`."""
     try:
         return command.make_context("trampoline", list(words), obj=pet).params
     except click.NoSuchOption as error:
         typed = error.option_name
-        flags = [flag for flag in command.params if getattr(flag, "torchruns", False)]
+        flags = [flag for flag in command.params if getattr(flag, "is_torchruns", False)]
         fits = [flag.opts[-1] for flag in flags if any(name.startswith(typed) for name in flag.opts)]
         if len(fits) != 1 or not typed.startswith("--"):
             raise

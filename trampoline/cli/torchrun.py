@@ -19,7 +19,7 @@ _UNSUPPORTED = {  # the value that asks for nothing, and what happens to any oth
 
 
 def heeds_pet_variables(given: dict[str, Any], argv: list[str]) -> bool:
-    """They are not ours under an outer torchrun, nor before a command that may run torchrun itself."""
+    """Whether PET_<NAME> is for the wrapper. Under an outer torchrun it is not, nor before a script that runs one."""
     if given["watch"] is False or given["rdzv_backend"] == "mpi" or "TORCHELASTIC_RUN_ID" in os.environ:
         return False
     if not any(name.startswith("PET_") for name in os.environ):
@@ -44,7 +44,8 @@ def translate(given: dict[str, Any], argv: list[str], after_dashes: bool) -> lis
         given.update(nnodes=1, rdzv_backend=None, rdzv_endpoint=None)
     if mode := given.pop("numa_binding"):
         given["bind"] = given["bind"] or "gpu"
-        warnings += [f"--numa-binding {mode} binds as --bind {given['bind']} does."] * (mode != "exclusive")
+        if mode != "exclusive":
+            warnings.append(f"--numa-binding {mode} binds as --bind {given['bind']} does.")
     shutdown_timeout = given.pop("shutdown_timeout")
     if given["kill_after"] is None:
         given["kill_after"] = shutdown_timeout
@@ -62,16 +63,18 @@ def translate(given: dict[str, Any], argv: list[str], after_dashes: bool) -> lis
 
 
 def _command(given: dict[str, Any], argv: list[str], starts_ranks: bool, after_dashes: bool) -> list[str]:
+    """The command, with a Python before it where torchrun would put one."""
     module, no_python, run_path = (given.pop(name) for name in ("module", "no_python", "run_path"))
     if module and no_python:
         raise LaunchError("-m and --no-python rule each other out.", "leave out one of them", 2)
     if module or run_path or (not no_python and _is_script(argv[0], starts_ranks, after_dashes)):
-        return [os.environ.get("PYTHON_EXEC") or sys.executable, "-u", *["-m"] * bool(module), *argv]
+        flags = ["-u", "-m"] if module else ["-u"]
+        return [os.environ.get("PYTHON_EXEC") or sys.executable, *flags, *argv]
     return argv
 
 
 def _is_script(name: str, starts_ranks: bool, after_dashes: bool) -> bool:
-    """What can run as a command still does, except that a torchrun line gives any *.py to its own Python."""
+    """Whether the name is for Python to run. What can run as a command does, except any *.py in a torchrun line."""
     if not starts_ranks:
         return name.endswith(".py") and os.path.isfile(name) and not (after_dashes or shutil.which(name))
     return name.endswith(".py") or (os.path.exists(name) and not shutil.which(name))

@@ -19,10 +19,12 @@ _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
 class Value(click.ParamType):  # type: ignore[type-arg, unused-ignore]
-    """`read` gets the text, by default without the space around it, and raises ValueError with what it expects."""
+    """A type of value. `read` gets the text, usually stripped, and raises ValueError with what it expects."""
 
     def __init__(self, name: str, read: Callable[[str], Any], keeps_space: bool = False) -> None:
-        self.name, self._read, self._keeps_space = name, read, keeps_space
+        self.name = name
+        self.read = read
+        self._keeps_space = keeps_space
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if not isinstance(value, str):
@@ -30,7 +32,7 @@ class Value(click.ParamType):  # type: ignore[type-arg, unused-ignore]
         try:
             if not 0 < len(value.strip()) <= MAX_TEXT:
                 raise ValueError(f"1 to {MAX_TEXT} characters")
-            return self._read(value if self._keeps_space else value.strip())
+            return self.read(value if self._keeps_space else value.strip())
         except ValueError as error:
             self.fail(f"{value[:80]!r} is not {error}.", param, ctx)
 
@@ -47,7 +49,7 @@ def seconds(zero: bool = False) -> Value:
 
 
 def _duration(text: str) -> float | None:
-    """A bare number is seconds. Colons are Slurm's: M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    """The seconds in a time. A bare number is seconds, and colons are Slurm's: M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
     if re.fullmatch(_NUMBER, text):
         return float(text)
     if slurm := re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", text):
@@ -70,7 +72,7 @@ def count(low: int, high: int) -> Value:
 
 
 def choice(names: Collection[str], aliases: Mapping[str, str] | None = None) -> Value:
-    """Letter case, spaces, hyphens and underscores do not count: "Open MPI" is openmpi."""
+    """One of the names. Letter case, spaces, hyphens and underscores do not count: "Open MPI" is openmpi."""
     known = {re.sub("[_-]", "", name): name for name in names} | dict(aliases or {})
 
     def read(text: str) -> str:
@@ -82,9 +84,10 @@ def choice(names: Collection[str], aliases: Mapping[str, str] | None = None) -> 
 
 
 def several(one: Value, separator: str = r"[\s,]+") -> Value:
+    """A list of such values, with commas or spaces between them."""
     return Value(
         f"{one.name},...",
-        lambda text: [one._read(part) for part in re.split(separator, text) if part] or one._read(text),
+        lambda text: [one.read(part) for part in re.split(separator, text) if part] or one.read(text),
     )
 
 
@@ -117,7 +120,8 @@ def _pairs(text: str) -> dict[str, str]:
 
 
 def _nnodes(text: str) -> int:
-    low, high = (count(1, MAX_RANKS)._read(part) for part in (_squeezed(text).split(":", 1) * 2)[:2])
+    parts = _squeezed(text).split(":", 1)
+    low, high = (count(1, MAX_RANKS).read(part) for part in (parts[0], parts[-1]))
     if low != high:
         cause = f"--nnodes {text} asks for a node count that changes during the job, which the wrapper does not offer."
         raise LaunchError(cause, "give one number; --max-restarts restarts on the same nodes", 2)

@@ -8,17 +8,19 @@ from ..options import Options
 from . import slurm
 from .identity import Identity, number
 from .process import Context
-from .table import HPC_LAUNCHERS, LAUNCHERS, Launcher
+from .table import LAUNCHERS, Launcher
 
 
 def choose(context: Context, options: Options) -> Launcher | None:
+    """The launcher that --launcher names, or else the innermost one."""
     return _named(context, options.launcher) if options.launcher else _innermost(context)
 
 
 def identify(context: Context, options: Options) -> Identity:
+    """This task's identity, from its launcher and from --rank and --world-size."""
     launcher = choose(context, options)
     identity = _read(launcher, context) if launcher else Identity("none", context.host)
-    identity = _overrule(identity, options)
+    identity = replace(_overrule(identity, options), needs_secret=_needs_secret(context))
     if identity.order:  # any rank but 0 will do, until the rendezvous has counted those that come before it
         identity = replace(identity, rank=identity.size - 1)
     if identity.rank is None and options.world_size in (None, 1):
@@ -35,15 +37,25 @@ def identify(context: Context, options: Options) -> Identity:
     return identity
 
 
+def _needs_secret(context: Context) -> bool:
+    """Whether an HPC launcher is among those above this process, whichever of them gives the ranks.
+
+    SageMaker's mpirun is the exception: its nodes have one account, and no directory in common.
+    """
+    return any(row.is_hpc for row in _present(context)) and not context.env.get("SM_CURRENT_HOST")
+
+
 def _hidden(context: Context) -> str:
     """The warning for a task whose launcher's variables were removed on the way, as `apptainer --cleanenv` does."""
-    rows = [row for row in LAUNCHERS if row.name in HPC_LAUNCHERS]
+    rows = [row for row in LAUNCHERS if row.is_hpc]
     if any(_is_present(row, context) for row in rows):
         return ""
     sizes = [one.variables.get(name) for one in context.lineage for row in rows for name in row.size.split()[:1]]
     daemons = {name for row in rows for name in row.daemons.split()}
     parents = {os.path.basename(one.argv[0]) for one in context.lineage if one.argv}
-    if next(filter(None, sizes), None) == "1" or not (any(sizes) or slurm.is_below_step(context) or parents & daemons):
+    is_lone_task = next(filter(None, sizes), None) == "1"
+    is_below_launcher = any(sizes) or slurm.is_below_step(context) or parents & daemons
+    if is_lone_task or not is_below_launcher:
         return ""
     return (
         "a launcher started this process, but its variables are gone: it runs as a world of one.\n"
@@ -63,12 +75,19 @@ def _named(context: Context, name: str) -> Launcher | None:
     return launcher
 
 
-def _innermost(context: Context) -> Launcher | None:
+def _present(context: Context) -> list[Launcher]:
+    """The launchers whose variables are set, and can be believed."""
     present = [row for row in LAUNCHERS if _is_present(row, context)]
-    if not slurm.in_step(context):
-        # Batch scripts export RANK and WORLD_SIZE for the tasks that they mean to start.
-        unsound = ("slurm", "env") if "SLURM_PROCID" in context.env else ("slurm",)
-        present = [row for row in present if row.name not in unsound]
+    if slurm.in_step(context):
+        return present
+    # Batch scripts export RANK and WORLD_SIZE for the tasks that they mean to start.
+    unsound = ("slurm", "env") if "SLURM_PROCID" in context.env else ("slurm",)
+    return [row for row in present if row.name not in unsound]
+
+
+def _innermost(context: Context) -> Launcher | None:
+    """The launcher whose daemon is this process's nearest ancestor, or else the first in the table."""
+    present = _present(context)
     for depth, process in enumerate(context.lineage):
         programs = {os.path.basename(word) for word in process.argv[:4]} if depth else set()
         for row in present:
@@ -82,6 +101,7 @@ def _innermost(context: Context) -> Launcher | None:
 
 
 def _read(launcher: Launcher, context: Context) -> Identity:
+    """The identity that a launcher's variables give."""
     env = context.env
 
     def first_set(names: str) -> str:
@@ -92,25 +112,29 @@ def _read(launcher: Launcher, context: Context) -> Identity:
     if launcher.rank and "rank" not in sources:
         cause = f"{launcher.marker} points to the launcher {launcher.name}, but {launcher.rank} is not set."
         raise LaunchError(cause, "name the right launcher with --launcher", 2)
-    values = {field: number(env, name, low=int("size" in field)) for field, name in sources.items()}
-    spent = launcher.pmi == "pmi" and context.pmi_fd is None and "PMI_PORT" not in env
+    values = {field: number(env, name, low=1 if "size" in field else 0) for field, name in sources.items()}
+    is_pmi_closed = launcher.pmi == "pmi" and context.pmi_fd is None and "PMI_PORT" not in env
     identity = Identity(
         launcher.name,
         context.host,
-        values.get("rank"),
-        values.get("size", 1),
-        values.get("local_rank"),
-        values.get("local_size"),
+        rank=values.get("rank"),
+        size=values.get("size", 1),
+        local_rank=values.get("local_rank"),
+        local_size=values.get("local_size"),
         key=" ".join(env.get(name, "") for name in launcher.key.split()),
         coordinator_host=env.get(first_set(launcher.master), "").strip() or None,
-        pmi=None if spent else launcher.pmi,
+        pmi=None if is_pmi_closed else launcher.pmi,
         pmi_fd=context.pmi_fd,
         sources=sources,
+        is_hpc=launcher.is_hpc,
+        sets_torch_variables=launcher.sets_torch_variables,
+        kills_on_signal_exit=launcher.kills_on_signal_exit,
     )
     return launcher.refine(identity, context) if launcher.refine else identity
 
 
 def _overrule(identity: Identity, options: Options) -> Identity:
+    """Puts --rank and --world-size in the place of what the launcher says."""
     sources = dict(identity.sources)
     if options.rank is not None:
         if options.world_size not in (None, identity.size):

@@ -9,6 +9,8 @@ from ..options import MAX_RANKS
 
 @dataclass(frozen=True)
 class Identity:
+    """A task's place in its launch. `rank` and `size` count tasks."""
+
     launcher: str
     node: str
     rank: int | None = None  # None only until a rendezvous has assigned it
@@ -25,9 +27,15 @@ class Identity:
     sources: Mapping[str, str] = field(default_factory=dict)
     warning: str = ""
     order: tuple[int, ...] = ()  # if set, `rank` is provisional: the task comes after those with a lower order
+    is_hpc: bool = False  # this field and the next two are those of the launcher's row
+    sets_torch_variables: bool = False
+    kills_on_signal_exit: bool = False
+    needs_secret: bool = False  # the nodes have other accounts on them, and a directory in common
+    owns_step: bool = False  # this very process is a task of `step`, and not a child of one or a stranger
 
 
 def number(env: Mapping[str, str], name: str, low: int = 0, high: int = MAX_RANKS) -> int:
+    """Reads a variable that must hold a whole number."""
     text = env.get(name, "").strip()
     if not (text.isascii() and text.isdigit() and len(text) < 20 and low <= int(text) <= high):
         cause = f"{name} is {text[:80]!r}, which is not a number from {low} to {high}."

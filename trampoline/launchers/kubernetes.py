@@ -9,6 +9,7 @@ from .process import Context
 
 
 def refine(identity: Identity, context: Context) -> Identity:
+    """Works out the first pod's name from this one's, and in a JobSet this pod's order."""
     # Behind a headless Service, pod 3 is "train-3.workers.default.svc.cluster.local".
     # In a JobSet, pod 3 of replica 1 is "train-workers-1-3.train.default.svc.cluster.local".
     name, dot, domain = socket.getfqdn(context.host).partition(".")

@@ -3,10 +3,9 @@
 import os
 import socket
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 
-from .. import linux
+from ..system import processes
 
 
 @dataclass(frozen=True)
@@ -18,6 +17,8 @@ class Process:
 
 @dataclass(frozen=True)
 class Context:
+    """The environment, and the processes above this one."""
+
     env: Mapping[str, str]
     host: str = "localhost"
     lineage: tuple[Process, ...] = ()  # this process, its parent, and so on
@@ -26,22 +27,15 @@ class Context:
 
 
 def observe(env: Mapping[str, str]) -> Context:
-    lineage = []
-    for pid in linux.lineage(os.getpid()):
-        variables = dict(entry.partition("=")[::2] for entry in _entries(pid, "environ"))
-        lineage.append(Process(pid, _entries(pid, "cmdline"), variables))
-    group = None if linux.stat(os.getpid())[4:5] == ["0"] else str(os.getpgrp())
-    return Context(env, socket.gethostname(), tuple(lineage), group, _open_socket(env.get("PMI_FD", "")))
-
-
-def _entries(pid: int, name: str) -> tuple[str, ...]:
-    with suppress(OSError), open(f"/proc/{pid}/{name}", "rb") as file:
-        return tuple(os.fsdecode(file.read()).split("\0"))
-    return ()
+    """Reads this process's context from the system."""
+    pids = processes.lineage(os.getpid())
+    lineage = tuple(Process(pid, processes.command_line(pid), processes.environment(pid)) for pid in pids)
+    group = str(os.getpgrp()) if processes.has_terminal() else None
+    return Context(env, socket.gethostname(), lineage, group, _open_socket(env.get("PMI_FD", "")))
 
 
 def _open_socket(fd: str) -> int | None:
-    """PMI_FD outlives its socket, which the launcher closes after one MPI_Finalize."""
+    """The descriptor, if it is a socket that is still open. The launcher closes PMI_FD after one MPI_Finalize."""
     try:
         connection = socket.socket(fileno=int(fd))
     except (OSError, ValueError, OverflowError):

@@ -1,10 +1,12 @@
 """Slurm: telling a step of srun from a batch script or a shell, and reading the step's layout."""
 
+import os
 import re
+from contextlib import suppress
 from dataclasses import replace
 
 from ..errors import LaunchError
-from ..ranges import MAX_HOSTS, unfold_hosts
+from ..system.ranges import MAX_HOSTS, unfold_hosts
 from .identity import Identity
 from .process import Context
 
@@ -12,6 +14,7 @@ _LAST_STEP = 0xFFFFFFF0  # higher ids are the batch, extern and interactive step
 
 
 def in_step(context: Context) -> bool:
+    """Whether srun has started this command in each task of a step."""
     env = context.env
     step = env.get("SLURM_STEP_ID", "").strip()
     if "SLURM_STEP_NUM_TASKS" not in env or not step.isdecimal() or int(step) > _LAST_STEP:
@@ -35,6 +38,7 @@ def outside_step(context: Context) -> str:
 
 
 def refine(identity: Identity, context: Context) -> Identity:
+    """Adds the step's nodes, its id and its PMI."""
     env = context.env
     hosts = unfold_hosts(env.get("SLURM_STEP_NODELIST", ""))
     node = env.get("SLURMD_NODENAME") or _own_name(hosts, context)
@@ -50,20 +54,37 @@ def refine(identity: Identity, context: Context) -> Identity:
         is_coordinator=node == hosts[0] and identity.local_rank == 0,
         pmi=_pmi(context),
         tasks=tasks,
+        owns_step=_is_task_of(step, context),
     )
 
 
 def _own_name(hosts: list[str], context: Context) -> str:
-    """enroot drops SLURMD_NODENAME. SLURM_NODEID comes last: in a heterogeneous step it has another order."""
+    """Slurm's name for this node, where SLURMD_NODENAME is gone, as under enroot.
+
+    SLURM_NODEID comes last, since it has another order in a heterogeneous step.
+    """
     labels, index = context.host.split("."), context.env.get("SLURM_NODEID", "")
     names = [".".join(labels[:count]) for count in range(len(labels), 0, -1)]
-    names += hosts[int(index) :][:1] if index.isdecimal() else []
+    if index.isdecimal() and int(index) < len(hosts):
+        names.append(hosts[int(index)])
     return next((name for name in names if name in hosts), context.host)
 
 
 def is_below_step(context: Context) -> bool:
-    """The daemon of a step of srun reads "slurmstepd: [7.0]"."""
+    """Whether the daemon of a step of srun is among this process's ancestors. It reads "slurmstepd: [7.0]"."""
     return bool(re.match(r"slurmstepd: \[\d+\.\d+", _daemon(context)))
+
+
+def cancel_step(step: str) -> None:
+    """Has Slurm end a step, where there is an `scancel` to ask with."""
+    with suppress(OSError):
+        os.waitpid(os.posix_spawnp("scancel", ["scancel", "--quiet", step], os.environ), 0)
+
+
+def _is_task_of(step: str, context: Context) -> bool:
+    """Whether this very process is a task of that step. Variables can be copied, but its parent cannot."""
+    parent = context.lineage[1].argv if len(context.lineage) > 1 else ()
+    return bool(re.match(rf"slurmstepd: \[{re.escape(step)}\b", " ".join(parent)))
 
 
 def _daemon(context: Context) -> str:
@@ -84,7 +105,7 @@ def task_counts(text: str) -> list[int]:
 
 
 def _pmi(context: Context) -> str | None:
-    """The plug-in's name, where Slurm gives it, tells its variables from those of an outer srun."""
+    """The kind of PMI that this step offers. SLURM_MPI_TYPE tells its variables from those of an outer srun."""
     env = context.env
     plugin = env.get("SLURM_MPI_TYPE", "")
     if env.get("PMIX_NAMESPACE", "").startswith("slurm.pmix.") and plugin[:4] in ("", "pmix"):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-from ..ipc.messages import BootConfig, Plan
+from ..protocol.messages import BootConfig, Plan
 from .variables import publish
 
 LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
@@ -29,14 +29,18 @@ def enter(config: BootConfig) -> BootConfig:
 
 
 def offer_pmi(fd: int) -> None:
+    """Makes a socket the one on which MPI starts."""
     os.environ["PMI_FD"] = str(fd)
     os.set_inheritable(fd, True)
 
 
 def apply(plan: Plan, config: BootConfig) -> str | None:
-    """A warning, if the log files could not be opened."""
+    """Sets this process's variables, CPUs and log files. Returns a warning if the files could not be opened."""
     # To a wrapper further in, an agent's variables stand for a launcher, as torchrun's do.
-    (os.environ.update if config.options.is_agent else publish)(plan.variables)
+    if config.options.is_agent:
+        os.environ.update(plan.variables)
+    else:
+        publish(plan.variables)
     if plan.cpus:
         for thread in os.listdir("/proc/self/task"):
             with suppress(ProcessLookupError):
@@ -56,6 +60,7 @@ def log_path(plan: Plan, rank: int, fd: int) -> str:
 
 
 def open_log(plan: Plan, rank: int, fd: int) -> int:
+    """Makes a rank's file for descriptor 1 or 2. One rank of each node also points `latest` at its directory."""
     assert plan.log_directory
     os.makedirs(plan.log_directory, exist_ok=True)
     file = os.open(log_path(plan, rank, fd), os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o666)
@@ -84,6 +89,6 @@ def lightning_prefers_slurm(config: BootConfig, env: Mapping[str, str]) -> bool:
 
 
 def drop_run_id_for_lightning(config: BootConfig) -> None:
-    """Boot hides the variable once Lightning is imported. Behind another command, there is no boot to do so."""
+    """Removes TORCHELASTIC_RUN_ID where Lightning is installed, for a command that has no boot to do so later."""
     if lightning_prefers_slurm(config, os.environ) and any(map(importlib.util.find_spec, LIGHTNING)):
         os.environ.pop("TORCHELASTIC_RUN_ID", None)

@@ -10,12 +10,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
-from .. import pyargs
 from ..errors import LaunchError
-from . import prefixes
+from . import prefixes, pyargs
 
 BOOT = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "boot", "main.py")
-HELD_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)  # blocked from the wrapper's start until the program runs
 
 _LAUNCHERS = (
     *("torchrun", "torch.distributed.run", "torch.distributed.launch"),
@@ -29,6 +27,8 @@ _PIP_PREAMBLE = re.compile(r"""#!/bin/sh\n'''exec' (?:"(.+?)"|'(.+?)'|(\S+)) "\$
 
 @dataclass(frozen=True)
 class Command:
+    """The user's command, and where its Python begins if it has one."""
+
     argv: tuple[str, ...]
     path: str
     interpreter: tuple[str, ...] = ()  # for a Python program, the words that start its Python
@@ -37,6 +37,7 @@ class Command:
 
     @property
     def boots(self) -> bool:
+        """Whether it is a Python program that boot can run."""
         return bool(self.interpreter) and not self.launcher
 
     @property
@@ -54,7 +55,7 @@ class Command:
         return os.path.basename(parsed.target if parsed and parsed.kind in ("script", "module") else self.argv[0])
 
     def wrapped(self, words: Sequence[str], fields: Mapping[str, object]) -> "Command":
-        """With a profiler just before its Python. Other braces in the words, such as nsys's %q{VAR}, stay."""
+        """The command with a profiler just before its Python. Other braces, such as nsys's %q{VAR}, stay."""
         pattern = "|".join(rf"\{{{name}\}}" for name in fields)
         tool = [re.sub(pattern, lambda found: str(fields[found[0][1:-1]]), word) for word in words]
         path = shutil.which(tool[0])
@@ -66,7 +67,7 @@ class Command:
         return replace(self, argv=(*tool, *self.argv), path=path or tool[0], interpreter=interpreter, forks=True)
 
     def for_local_rank(self, local_rank: int) -> "Command":
-        """torchrun's one macro."""
+        """The command with torchrun's one macro, ${local_rank}, filled in."""
 
         def fill(words: tuple[str, ...]) -> tuple[str, ...]:
             return tuple(re.sub(r"\$\{local_rank\}|\$local_rank\b", str(local_rank), word) for word in words)
@@ -74,7 +75,7 @@ class Command:
         return replace(self, argv=fill(self.argv), python_args=fill(self.python_args))
 
     def through_boot(self) -> list[str]:
-        """Boot takes the program's place, and gets the original words to read for itself."""
+        """The words that start boot in the program's place. It gets the original words to read for itself."""
         parsed = pyargs.parse(self.python_args)
         assert parsed
         flags = list(parsed.flags)
@@ -84,6 +85,7 @@ class Command:
 
 
 def find(argv: Sequence[str]) -> Command:
+    """Looks the command up as a shell would, and raises what a shell would say if it cannot be run."""
     name = argv[0]
     path = name if "/" in name else shutil.which(name) or shutil.which(name, os.F_OK)
     if not path or not os.path.exists(path):
@@ -94,14 +96,22 @@ def find(argv: Sequence[str]) -> Command:
     prefix, (program, *rest), forks = prefixes.split(argv)
     # A prefix may give the program another PATH, so only a path is sure to mean the same file there.
     has_own_path = forks or any(word.startswith("PATH=") for word in prefix)
-    script = program if "/" in program else None if has_own_path else shutil.which(program)
-    interpreter, args = ([program], []) if _is_python(program) else _shebang(script) if script else ([], [])
+    script = program if "/" in program else None
+    if not script and not has_own_path:
+        script = shutil.which(program)
+    interpreter: list[str] = []
+    args: list[str] = []
+    if _is_python(program):
+        interpreter = [program]
+    elif script:
+        interpreter, args = _shebang(script)
     if interpreter and (has_own_path or shutil.which(interpreter[-1])) and pyargs.parse([*args, *rest]):
         return Command(tuple(argv), path, (*prefix, *interpreter), (*args, *rest), forks)
     return Command(tuple(argv), path)
 
 
 def execute(argv: list[str], path: str | None = None) -> NoReturn:
+    """Becomes the command. `path` is its file, where that is known."""
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores both, and exec would pass that on
         signal.signal(number, signal.SIG_DFL)
     try:

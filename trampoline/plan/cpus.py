@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from ..files import read_text
-from ..linux import cgroup_directories
-from ..ranges import fold, unfold
+from ..system.files import read_text
+from ..system.linux import cgroup_directories
+from ..system.ranges import fold, unfold
 
 
 def cores(cpus: Iterable[int], root: str = "/") -> list[list[int]]:
@@ -20,7 +20,7 @@ def cores(cpus: Iterable[int], root: str = "/") -> list[list[int]]:
 
 
 def share(pool: Sequence[Sequence[int]], slot: int, sharers: int) -> list[int]:
-    """Whole cores while they last, then single threads. Beyond that, ranks double up."""
+    """One rank's CPUs of a pool: whole cores while they last, then single threads. Beyond that, ranks double up."""
     units = pool if len(pool) >= sharers else [[cpu] for core in pool for cpu in core]
     if len(units) < sharers:
         return list(units[slot % len(units)])
@@ -40,5 +40,6 @@ def quota(root: str = "/") -> int | None:
     for directory in cgroup_directories("cpu", root):
         v1 = " ".join(read_text(f"{directory}/cpu.cfs_{name}_us") for name in ("quota", "period"))
         limit, _, period = (read_text(f"{directory}/cpu.max") or v1).partition(" ")
-        limits += [math.ceil(int(limit) / int(period))] if limit.isdigit() and period.isdigit() else []
+        if limit.isdigit() and period.isdigit():
+            limits.append(math.ceil(int(limit) / int(period)))
     return min(limits, default=None)

@@ -4,13 +4,15 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ..ipc.messages import JobInfo, Plan, RankAssignment, TaskAssignment
 from ..launchers.identity import Identity
 from ..options import Options
-from ..ranges import unfold
-from ..rendezvous import network
-from ..rendezvous.endpoint import digest, master_of
+from ..protocol.digest import digest
+from ..protocol.messages import JobInfo, Plan, RankAssignment, TaskAssignment
+from ..system import network
+from ..system.ranges import unfold
 from . import cpus, gpus
+from .command import Command
+from .master import users_master
 
 _RENDEZVOUS = "roll call"  # --dry-run gives this source by its released name
 
@@ -19,19 +21,25 @@ _Decided = dict[str, tuple[object, str]]  # each variable's value, and its sourc
 
 @dataclass(frozen=True)
 class Host:
+    """What `decide` needs to know of this node."""
+
     interface: str | None  # the one that has the assignment's address
     cores: Sequence[Sequence[int]]  # of the assignment's pool; read only for --bind
     cpu_quota: int | None
 
 
-def plan_task(identity: Identity, task: TaskAssignment, options: Options, attempt: int = 0) -> list[Plan]:
+def plan_task(identity: Identity, task: TaskAssignment, options: Options, command: Command) -> list[Plan]:
+    """The plan for each of a task's ranks."""
     interface, quota = network.interfaces().get(task.address), cpus.quota()
     pools = {rank.cpu_pool for rank in task.ranks}
     cores = {pool: cpus.cores(unfold(pool)) if options.bind != "none" else [] for pool in pools}
-    return [
-        decide(identity, task, rank, options, os.environ, Host(interface, cores[rank.cpu_pool], quota), attempt)
+    plans = [
+        decide(identity, task, rank, options, os.environ, Host(interface, cores[rank.cpu_pool], quota))
         for rank in task.ranks
     ]
+    if command.launcher and not options.is_agent:
+        return [_for_a_launcher(plan) for plan in plans]
+    return plans
 
 
 def decide(
@@ -41,11 +49,11 @@ def decide(
     options: Options,
     env: Mapping[str, str],
     host: Host,
-    attempt: int,
 ) -> Plan:
+    """One rank's variables, CPUs, GPU and log directory. It reads nothing but its arguments."""
     job = task.job
     bound = cpus.share(host.cores, assignment.cpu_slot, assignment.cpu_sharers) if options.bind != "none" else None
-    decided = _layout(identity, task, assignment, options, attempt) | _master(job, options, env)
+    decided = _layout(identity, task, assignment, options) | _master(job, options, env)
     defaults: _Decided = {
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": (1, ""),
         "OMP_NUM_THREADS": _threads(identity, len(task.ranks), assignment, env, host, bound),
@@ -53,7 +61,7 @@ def decide(
     if host.interface and job.world_size > 1:
         defaults["GLOO_SOCKET_IFNAME"] = (host.interface, _RENDEZVOUS)
     decided |= {name: (env[name], "environment") if env.get(name) else pair for name, pair in defaults.items()}
-    if identity.launcher == "torchrun" and not options.is_agent:
+    if identity.sets_torch_variables and not options.is_agent:
         decided |= {name: (env[name], "torchrun") for name in decided if name in env}
         decided["NODE_RANK"] = (decided["GROUP_RANK"][0], "GROUP_RANK")
     if options.rdzv_id:
@@ -68,7 +76,7 @@ def decide(
         decided |= {name: (value, "--virtual-local-rank") for name, value in virtual.items()}
     directory = None
     if options.log_dir:
-        directory = os.path.join(options.log_dir, job.run, *[f"attempt-{attempt}"] * bool(attempt))
+        directory = attempt_directory(os.path.join(options.log_dir, job.run), job.attempt)
     return Plan(
         variables={name: str(value) for name, (value, _) in decided.items()},
         sources={name: source for name, (_, source) in decided.items() if source},
@@ -76,16 +84,21 @@ def decide(
         gpu_slot=0 if options.virtual_local_rank else assignment.gpu_slot,
         address=task.address,
         store_host=job.master_addr,
-        store_port=job.store_port,
+        store_port=job.ports.store,
         log_directory=directory,
         logged=(1, 2) if directory else (),
         latest_link=os.path.join(options.log_dir, "latest") if options.log_dir and not assignment.local_rank else None,
     )
 
 
-def _layout(
-    identity: Identity, task: TaskAssignment, assignment: RankAssignment, options: Options, attempt: int
-) -> _Decided:
+def attempt_directory(run_directory: str, attempt: int) -> str:
+    """Where an attempt's logs go. The first attempt's are in the run's own directory."""
+    return os.path.join(run_directory, f"attempt-{attempt}") if attempt else run_directory
+
+
+def _layout(identity: Identity, task: TaskAssignment, assignment: RankAssignment, options: Options) -> _Decided:
+    """The variables that give a rank its place. Where each task is one rank, the launcher's own numbers hold."""
+
     def told(field: str, assigned: int) -> tuple[object, str]:
         source = identity.sources.get(field) if task.job.world_size == task.job.tasks else None
         return (getattr(identity, field), source) if source else (assigned, _RENDEZVOUS)
@@ -97,7 +110,7 @@ def _layout(
         "ROLE_WORLD_SIZE": assignment.role_size,
         "ROLE_NAME": options.role,
         "TORCHELASTIC_RUN_ID": identity.step or digest(task.job.run)[:12],
-        "TORCHELASTIC_RESTART_COUNT": attempt,
+        "TORCHELASTIC_RESTART_COUNT": task.job.attempt,
         "TORCHELASTIC_MAX_RESTARTS": options.max_restarts,
         "TORCHELASTIC_USE_AGENT_STORE": False,
     }
@@ -112,15 +125,18 @@ def _layout(
 
 
 def _master(job: JobInfo, options: Options, env: Mapping[str, str]) -> _Decided:
+    """MASTER_ADDR and MASTER_PORT: the user's, or else those that the rendezvous has found."""
+
     def fixed(name: str, value: object) -> tuple[object, str]:
         flag = "--" + name.lower().replace("_", "-") if getattr(options, name.lower()) else "--rdzv-endpoint"
         return value, "environment" if env.get(name, "").strip() == str(value) else flag
 
-    host, port = master_of(options, env)
-    host = host or job.master_name
+    users = users_master(options, env)
+    host = users.host or job.master_name
+    port = None if job.ports.is_users_taken else users.port
     return {
         "MASTER_ADDR": fixed("MASTER_ADDR", host) if host else (job.master_addr, _RENDEZVOUS),
-        "MASTER_PORT": fixed("MASTER_PORT", port) if port else (job.master_port, "free port"),
+        "MASTER_PORT": fixed("MASTER_PORT", port) if port else (job.ports.free, "free port"),
     }
 
 
@@ -132,6 +148,7 @@ def _threads(
     host: Host,
     bound: list[int] | None,
 ) -> tuple[object, str]:
+    """OMP_NUM_THREADS and its source: what Slurm gave the task, or else the rank's share of the CPUs."""
     share = len(bound) if bound else len(unfold(assignment.cpu_pool)) // assignment.cpu_sharers
     if host.cpu_quota:
         share = min(share, host.cpu_quota // assignment.local_size)
@@ -142,7 +159,7 @@ def _threads(
     return max(1, share), "share of CPUs"
 
 
-def for_a_launcher(plan: Plan) -> Plan:
+def _for_a_launcher(plan: Plan) -> Plan:
     """A command that starts its own ranks gets only the variables that an option asks for."""
     asked = [name for name, source in plan.sources.items() if source == "--interface"]
     return replace(plan, variables={name: plan.variables[name] for name in asked}, sources={})

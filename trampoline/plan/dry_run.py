@@ -2,20 +2,19 @@
 
 import json
 import os
-from collections.abc import Sequence
 
-from ..ipc.messages import Plan, TaskAssignment
 from ..launchers.identity import Identity
 from ..options import Options
-from ..ranges import fold
+from ..protocol.messages import TaskAssignment
+from ..system.ranges import fold
 from . import gpus
 from .command import Command
+from .decide import plan_task
 
 
-def describe(
-    identity: Identity, options: Options, command: Command, task: TaskAssignment | None, plans: Sequence[Plan]
-) -> None:
-    """srun cuts lines at 1,024 bytes and mixes the pieces, so these are kept short."""
+def describe(identity: Identity, options: Options, command: Command, task: TaskAssignment | None) -> None:
+    """Prints a line for each of the task's ranks. They are short, since srun cuts lines at 1,024 bytes."""
+    plans = plan_task(identity, task, options, command) if task else []
     python, seen = command.boots, gpus.visible(os.environ)
     for index, plan in enumerate(plans or [None]):
         line = {

@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import takewhile
 
-from ..files import read_text
+from ..system.files import read_text
 
 CUDA, HIP, ROCR, ZE = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"
 MASKS = (HIP, CUDA, ROCR, ZE)  # the first that is set numbers the program's devices
 
 
 def entries(mask: str) -> list[str]:
-    """A mask ends at its first invalid entry, so "" and "-1" show no GPU."""
+    """The entries of a mask. It ends at its first invalid one, so "" and "-1" show no GPU."""
     found = []
     for entry in map(str.strip, mask.split(",")):
         if not re.fullmatch(r"[0-9]+(\.[0-9]+)?|(GPU|MIG)-\S+", entry):
@@ -45,13 +45,13 @@ def visible(env: Mapping[str, str], root: str = "/") -> list[str] | None:
 
 
 def own_mig_device(env: Mapping[str, str], slot: int) -> dict[str, str]:
-    """CUDA shows a process only the first of several MIG devices, so a rank's mask must name its own alone."""
+    """A mask with this rank's MIG device alone, where there are several. CUDA shows a process only the first."""
     found = entries(env.get(CUDA, ""))
     return {CUDA: found[slot % len(found)]} if len(found) > 1 and found[0].startswith("MIG-") else {}
 
 
 def signature(env: Mapping[str, str], root: str = "/") -> str:
-    """Ranks on one node with the same signature take their GPUs in turn. Under cgroups, equal masks prove nothing."""
+    """A text that tasks on one node have in common if they see the same GPUs. Under cgroups, masks do not show that."""
     env = in_effect(env, root)
     masks = (",".join(entries(env[name])) if name in env else "all" for name in MASKS)
     return ";".join([*masks, *(uuid for uuid, _ in _listed(env, root))])
@@ -72,6 +72,7 @@ def has_any(env: Mapping[str, str]) -> bool:
 
 
 def count_with_torch(interpreter: Sequence[str]) -> int:
+    """Asks the program's own torch how many GPUs there are, in another process."""
     import subprocess
 
     code = "import torch; print(torch.accelerator.device_count())"
@@ -107,6 +108,7 @@ def nearby_cpus(env: Mapping[str, str], root: str = "/") -> list[str]:
 
 
 def _listed(env: Mapping[str, str], root: str) -> list[tuple[str, str]]:
+    """The UUID and CPUs of each GPU that the masks leave, in the program's order."""
     nvidia = _nvidia(root)
     gpus = nvidia or _amd(root)
     for name in [CUDA] if nvidia else [ROCR, HIP if HIP in env else CUDA]:
@@ -117,6 +119,7 @@ def _listed(env: Mapping[str, str], root: str) -> list[tuple[str, str]]:
 
 
 def _pick(gpus: list[tuple[str, str]], entry: str) -> tuple[str, str] | None:
+    """The GPU that one entry of a mask names: by its index, or by the start of its UUID."""
     if entry.isdigit():
         return gpus[int(entry)] if int(entry) < len(gpus) else None
     matches = [gpu for gpu in gpus if gpu[0].startswith(entry)]
@@ -154,5 +157,5 @@ def _listing(directory: str) -> list[str]:
 
 
 def _is_allowed(device: str) -> bool:
-    """A device cgroup hides a GPU by refusing access to its file."""
+    """Whether this process may use a device. A cgroup hides a GPU by refusing access to its file."""
     return os.access(device, os.R_OK)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Prefix:
+    """One command's grammar. Each text field lists words, separated by spaces."""
+
     words: str
     valued: str = ""  # its options that take the next word
     operands: int = 0  # words between its options and the command
@@ -41,8 +43,9 @@ def split(argv: Sequence[str]) -> tuple[list[str], list[str], bool]:
         if [os.path.basename(argv[0]), *argv[1:start]] == row.words.split() and (end := _end(row, argv, start)):
             inner, command, forks = split(argv[end:])
             if row.words == "uv run" and _uv_adds_python(argv[end - 1], command[0]):
-                is_module = argv[end - 1] in ("-m", "--module")
-                return list(argv[: end - is_module]), ["python", *["-m"] * is_module, *command], True
+                if argv[end - 1] in ("-m", "--module"):
+                    return list(argv[: end - 1]), ["python", "-m", *command], True
+                return list(argv[:end]), ["python", *command], True
             return [*argv[:end], *inner], command, forks or row.forks
     return [], list(argv), False
 
@@ -56,12 +59,12 @@ def _end(row: Prefix, argv: Sequence[str], index: int) -> int | None:
             if not operands:
                 return index if row.words != "env" or index > start else None
             operands -= 1
-        index += 1 + (word in row.valued.split())
+        index += 2 if word in row.valued.split() else 1
     return None
 
 
 def _uv_adds_python(before: str, name: str) -> bool:
-    """A script that lists its own dependencies gets an environment that `uv run python` would not have."""
+    """Whether `uv run NAME` is the same as `uv run python NAME`. It is not for a script that lists dependencies."""
     if name.endswith(".py") and os.path.isfile(name):
         with open(name, "rb") as script:
             return b"# /// script" not in script.read()

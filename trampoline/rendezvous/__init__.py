@@ -1,1 +1,1 @@
-"""Every task connects to one coordinator over TCP, and learns its place in the layout."""
+"""How a task finds the coordinator, and what it tells it."""

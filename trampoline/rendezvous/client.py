@@ -1,133 +1,106 @@
-"""A task's side of the rendezvous."""
+"""A task's side of the rendezvous: find the coordinator, prove the secret, ask for a place, and wait for it."""
 
-import itertools
-import selectors
-import socket
 import time
-from contextlib import suppress
+from contextlib import closing
 from dataclasses import replace
-from typing import Any
 
-from ..errors import Aborted, LaunchError
-from ..ipc.channel import UNAUTHENTICATED_LIMIT, Channel
-from ..ipc.messages import PROTOCOL, Abort, ForeignJoin, ForeignTask, Greeting, JoinRequest, TaskAssignment
-from ..version import RELEASE
-from . import address_file, network
+from ..errors import Aborted, LaunchError, NotAdmitted
+from ..protocol import handshake
+from ..protocol import messages as m
+from ..protocol.channel import Channel
+from ..system import network
+from . import address_file
+from .dialer import Dialer
 from .endpoint import Location
+from .secret import SecretSource
 
-_STAGGER = 0.1  # seconds that a silent address has, before the next is tried beside it
-_REDIAL = 10.0  # seconds after which a silent address is dialled anew
-
-
-def release_mismatch(release: str, who: str) -> str:
-    cause = f"the releases of trampoline differ: {socket.gethostname()} has {RELEASE}, and {who} has {release}."
-    return str(LaunchError(cause, "install one release on all nodes"))
-
-
-def join(location: Location, request: JoinRequest, timeout: float) -> Channel:
-    """Returns once the coordinator has accepted the request."""
-    deadline = time.monotonic() + timeout
-    while found := connect(location, deadline):
-        channel, greeting = found
-        if greeting.protocol == PROTOCOL:
-            channel.send(replace(request, key=location.key, address=network.own_address(channel.socket)))
-        else:
-            error = release_mismatch(greeting.release, "the coordinator's node")
-            channel.send(ForeignJoin(location.key, ForeignTask(request.rank, request.size, request.node, error)))
-        channel.keep_alive(timeout + 10)
-        try:
-            channel.receive_one()
-            return channel
-        except OSError:
-            channel.close()
-    raise _unreachable(location, request, timeout)
+# Seconds for which a task that was denied keeps trying. The coordinator may yet share a secret in a file, and the one
+# that denied it may have been another account's, on the first port.
+_RETRY_AFTER_DENIAL = 5.0
+_HANDSHAKE_WAIT = 30.0  # a coordinator may have thousands of tasks to answer first
+_LOOK_FOR_OWN = 2.0  # seconds for which a task prefers a coordinator that has its own command line
 
 
-def wait_for_assignment(channel: Channel) -> TaskAssignment:
-    with suppress(OSError):
-        match channel.receive_one():
-            case TaskAssignment() as assignment:
-                return assignment
-            case Abort(status):
-                raise Aborted(status)
-    raise LaunchError("the coordinator's task died before all ranks had come.")
-
-
-def connect(location: Location, deadline: float) -> tuple[Channel, Greeting] | None:
-    """Try the coordinator's possible addresses in order, again and again, until one gives the right greeting."""
-    started = time.monotonic()
-    resolved: dict[str, list[str]] = {}
-    turns = itertools.cycle([location.ports, *[location.ports[:1]] * 3])  # the first port is seldom taken
-    with selectors.DefaultSelector() as calls:
-        try:
-            while time.monotonic() < deadline:
-                places = [(host, port) for port in next(turns) for host in location.hosts]
-                if not places or time.monotonic() > started + address_file.LAST_RESORT:
-                    places = address_file.read(location.files) + places
-                for host, port in dict.fromkeys(places):
-                    resolved[host] = resolved.get(host) or network.resolve(host)
-                    for address in resolved[host]:
-                        if _dial(calls, (address, port)) and (found := _greeted(calls, location, _STAGGER)):
-                            return found
-                pause = min(1.0, 0.005 + (time.monotonic() - started) / 10)
-                if not calls.get_map():
-                    time.sleep(pause)
-                elif found := _greeted(calls, location, pause):
-                    return found
-            return None
-        finally:
-            for call in list(calls.get_map().values()):
-                _hang_up(calls, call.fileobj)
-
-
-def _dial(calls: selectors.BaseSelector, place: tuple[str, int]) -> bool:
-    for call in list(calls.get_map().values()):
-        if call.data[0] == place:
-            if time.monotonic() < call.data[1] + _REDIAL:
-                return False
-            _hang_up(calls, call.fileobj)
-    with suppress(OSError):
-        connection = socket.socket(socket.AF_INET6 if ":" in place[0] else socket.AF_INET)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection.setblocking(False)
-        connection.connect_ex(place)
-        calls.register(Channel(connection, UNAUTHENTICATED_LIMIT), selectors.EVENT_READ, (place, time.monotonic()))
-        return True
-    return False
-
-
-def _greeted(calls: selectors.BaseSelector, location: Location, seconds: float) -> tuple[Channel, Greeting] | None:
-    for call, _ in calls.select(seconds):
-        channel: Any = call.fileobj
-        with suppress(OSError):
-            messages = channel.receive()
-            if not messages:
+def join(location: Location, request: m.JoinRequest, timeout: float) -> tuple[Channel, m.TaskAssignment]:
+    """Returns once all tasks have come, with the channel to the coordinator and the first attempt's assignment."""
+    who = f"rank {request.rank} on {request.node}"
+    error = None
+    first_greeted = None
+    with closing(Dialer(location, timeout)) as dialer:
+        for channel, greeting in dialer.greetings():
+            first_greeted = first_greeted or time.monotonic()
+            may_be_anothers = location.command and greeting.command not in ("", location.command)
+            if may_be_anothers and time.monotonic() < first_greeted + min(_LOOK_FOR_OWN, timeout / 2):
+                channel.close()
                 continue
-            if isinstance(messages[0], Greeting) and messages[0].greeting == location.greeting:
-                calls.unregister(channel)
-                channel.socket.setblocking(True)
-                return Channel(channel.socket), messages[0]
-        _hang_up(calls, channel)
-    return None
+            is_admitted = authenticate(channel, greeting, location.secret, _HANDSHAKE_WAIT)
+            if greeting.protocol != handshake.PROTOCOL:
+                if is_admitted:  # then the coordinator says so, for the whole job
+                    raise Aborted(2)
+                error = handshake.release_mismatch(request.node, "the coordinator's node", greeting.release)
+                dialer.give_up_in(_RETRY_AFTER_DENIAL)
+            elif is_admitted:
+                if assignment := _ask_for_place(channel, request, timeout):
+                    return channel, assignment
+                error = None
+                dialer.keep_trying()
+            elif is_admitted is False:
+                error = location.secret.refusal(who)
+                dialer.give_up_in(_RETRY_AFTER_DENIAL)
+            channel.close()
+    if error:
+        raise NotAdmitted(str(error), status=error.status)
+    raise _unreachable(location, request, timeout, was_greeted=first_greeted is not None)
 
 
-def _hang_up(calls: selectors.BaseSelector, channel: Any) -> None:
-    calls.unregister(channel)
-    channel.close()
+def authenticate(channel: Channel, greeting: handshake.Greeting, source: SecretSource, seconds: float) -> bool | None:
+    """Runs the client's side of the handshake. Returns whether both have the secret, or None if the channel broke."""
+    secrets = source.read()
+    try:
+        channel.socket.settimeout(seconds)
+        proof = handshake.prove(
+            greeting, secrets, network.peer_address(channel.socket), channel.socket.getpeername()[1]
+        )
+        channel.send(proof)
+        answer = channel.receive_one()
+    except OSError:
+        return None
+    if not handshake.is_genuine(answer, greeting, proof, secrets):
+        return False
+    channel.allow_long_messages()
+    channel.socket.setblocking(True)
+    return True
 
 
-def _unreachable(location: Location, request: JoinRequest, timeout: float) -> LaunchError:
+def _ask_for_place(channel: Channel, request: m.JoinRequest, timeout: float) -> m.TaskAssignment | None:
+    """Waits for the assignment. None if that launch has all its tasks."""
+    channel.keep_alive(timeout + 10)
+    channel.send(replace(request, address=network.own_address(channel.socket)))
+    try:
+        answer = channel.receive_one()
+    except OSError:
+        raise LaunchError("the coordinator's task died before all ranks had come.") from None
+    if isinstance(answer, m.Abort):
+        raise Aborted(answer.status)
+    return answer if isinstance(answer, m.TaskAssignment) else None
+
+
+def _unreachable(location: Location, request: m.JoinRequest, timeout: float, was_greeted: bool) -> LaunchError:
+    """The error for a task that has found no coordinator with a place for it."""
     cause = f"rank {request.rank} on {request.node} waited {timeout:g} s for the rendezvous"
-    hosts = location.hosts or tuple(host for host, _ in address_file.read(location.files))[:1]
+    if was_greeted:
+        fix = "run the wrapper once for each rank, and give each launch its own --rdzv-id"
+        return LaunchError(f"{cause}: the launch that it found had all its ranks already.", fix)
+    hosts = location.hosts or [host for host, _ in address_file.read(location.files)]
     if not hosts:
         directories = " or ".join(path.rpartition("/")[0] for path in location.files)
-        fix = "start the wrapper on every rank; with no shared directory, pass --rdzv-backend mpi or --rdzv-endpoint"
+        fix = "start the wrapper on every rank; with no shared directory, pass --rdzv-backend mpi"
         return LaunchError(f"{cause}: rank 0 never came, or its address is not visible in {directories}.", fix)
     if not network.resolve(hosts[0]):
         fix = "pass --rdzv-endpoint with an address of rank 0's node"
         return LaunchError(f"{cause}: the name {hosts[0]!r} does not resolve.", fix)
     host = request.node if location.private else hosts[0]
-    ports = ", ".join(map(str, location.ports))
+    ports = location.users_port or ", ".join(map(str, location.ports))
     return LaunchError(
         f"{cause}: the first rank on {host} (usually rank 0) never came, or its ports are blocked ({ports}).",
         "start the wrapper on every rank, with the same --rdzv options; on a slow cluster, raise --init-timeout",

@@ -1,91 +1,113 @@
-"""Where the ranks of a launch look for their coordinator."""
+"""Where the tasks of a launch look for their coordinator."""
 
-import importlib
 import os
-import sys
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ..errors import LaunchError
-from ..launchers.identity import Identity, number
-from ..launchers.table import HPC_LAUNCHERS
-from ..options import Options
-from . import network
+from ..launchers.identity import Identity
+from ..options import OWN_RENDEZVOUS, Options
+from ..protocol.digest import digest
+from ..system import files, network
+from .secret import SecretSource
 
-try:  # hashlib would load OpenSSL, which costs each task 2 MB and 5 ms
-    sha256 = importlib.import_module("_sha2" if sys.version_info >= (3, 12) else "_sha256").sha256
-except ImportError:  # Red Hat's Python is built without it
-    from hashlib import sha256
-
-OWN_BACKENDS = (None, "static", "file", "mpi")  # any other rendezvous is torch's
+_FIRST_PORT, _PORT_RANGE = 20000, 9000
+_DERIVED_PORTS = 5
 
 
 @dataclass(frozen=True)
 class Location:
-    key: str
+    """Where one launch's coordinator listens, and what admits a task there."""
+
+    key: str  # tells launches apart; anyone who can run `squeue` could derive it
     is_coordinator: bool
-    ports: tuple[int, ...]
+    ports: tuple[int, ...]  # in the order in which the coordinator tries them
     hosts: tuple[str, ...] = ()
-    files: tuple[str, ...] = ()  # where the coordinator writes its addresses, for ranks that know no host
-    private: bool = False  # all ranks are on this node
+    files: tuple[str, ...] = ()  # where the coordinator writes its addresses, for tasks that know no host
+    private: bool = False  # all tasks are on this node
+    users_port: int | None = None  # that of --rdzv-endpoint; it comes first, and then serves as MASTER_PORT
+    command: str = ""  # a checksum of the command line, where another launch may have the same key
+    secret: SecretSource = SecretSource()
+    is_direct: bool = False  # no address translation stands between the tasks
 
     @property
     def greeting(self) -> str:
-        """The coordinator sends it first, so that tasks send nothing to another program on its port."""
         return digest("greeting", self.key)
 
 
-def digest(*parts: object) -> str:
-    return str(sha256(repr(parts).encode()).hexdigest()[:24])
-
-
-def master_of(options: Options, env: Mapping[str, str]) -> tuple[str | None, int | None]:
-    """The address and port that the user has fixed for rank 0, if any."""
-    host, port = None, None
-    if options.rdzv_endpoint and options.rdzv_backend in (None, "static"):
-        host, port = network.split_endpoint(options.rdzv_endpoint)
-    port = port or options.master_port
-    if not port and env.get("MASTER_PORT", "").strip():
-        port = number(env, "MASTER_PORT", 1, 65535)
-    return host or env.get("MASTER_ADDR", "").strip() or None, port
-
-
-def locate(identity: Identity, options: Options, master: str | None, directories: list[str]) -> Location:
+def locate(identity: Identity, options: Options, master: str | None, directories: Sequence[str]) -> Location:
     """`master` is the user's address for rank 0. `directories` are those that other nodes may share."""
     if identity.size == 1:
-        return Location(os.urandom(12).hex(), True, (0,), (network.LOOPBACK,), private=True)
+        return Location(os.urandom(12).hex(), is_coordinator=True, ports=(0,), hosts=(network.LOOPBACK,), private=True)
     backend, endpoint = options.rdzv_backend, options.rdzv_endpoint
     path, port = None, None
     if endpoint and backend == "file":
         path = os.path.abspath(os.path.expanduser(endpoint.removeprefix("file://")))
     elif endpoint and backend in (None, "static"):
-        port = network.split_endpoint(endpoint)[1]
-    # Nodes may know one host by different names, so the endpoint's host is no part of the key.
-    # A torchrun line may expand `--rdzv-id $RANDOM` on each node, and a launcher's own key is enough.
-    has_own_key = identity.launcher in HPC_LAUNCHERS and identity.key.strip()
-    name = None if options.nproc_per_node and has_own_key else options.rdzv_id
-    if identity.launcher in HPC_LAUNCHERS and not (has_own_key or name or port or backend == "mpi"):
-        cause = f"{identity.launcher} gives this launch no id, so its ranks could mix with those of another."
-        raise LaunchError(cause, "pass --rdzv-id with a name that no other launch has, or --rdzv-backend mpi", 2)
-    key = digest(name, "" if options.rank is not None and endpoint else identity.key, path, port)
-    ports = (port,) if port else tuple(20000 + int(digest(key, index), 16) % 9000 for index in range(5))
-    location = Location(key, identity.rank == 0, ports)
-    files = tuple(os.path.join(directory, f".trampoline-{location.greeting}") for directory in directories)
+        _, port = network.split_endpoint(endpoint)
+    key = _key(identity, options, path, port)
+    ports = tuple(_FIRST_PORT + int(digest(key, index), 16) % _PORT_RANGE for index in range(_DERIVED_PORTS))
+    location = Location(key, identity.rank == 0, (port, *ports) if port else ports, users_port=port)
+    address_files = tuple(os.path.join(directory, f".trampoline-{location.greeting}") for directory in directories)
 
-    if backend == "mpi" or backend not in OWN_BACKENDS:
+    if backend == "mpi" or backend not in OWN_RENDEZVOUS:
         return location  # the coordinator's endpoint comes through that rendezvous
+    if path:
+        joint = "/.trampoline-" if os.path.isdir(path) else "."
+        return replace(location, files=(path + joint + location.greeting,))
     if backend == "file":
-        joint = "/.trampoline-" if path and os.path.isdir(path) else "."
-        return replace(location, files=(path + joint + location.greeting,) if path else files)
+        return replace(location, files=address_files)
     if identity.is_coordinator is not None:
         location = replace(location, is_coordinator=identity.is_coordinator)
-    hosts = [master] if master and (endpoint or not identity.coordinator_host) else []
+    if identity.is_hpc:  # Slurm's name for a node need not resolve, and a user's address may be wrong
+        location = replace(location, files=address_files)
     if identity.local_size == identity.size:
         return replace(location, hosts=(network.LOOPBACK,), private=not endpoint)
+    return replace(location, hosts=_hosts(identity, options, master))
+
+
+def with_secret(location: Location, identity: Identity, exported: str, directories: Sequence[str]) -> Location:
+    """Adds where the launch's secret is. `exported` is the value of TRAMPOLINE_SECRET."""
+    location = replace(location, is_direct=identity.needs_secret)
+    if exported or not identity.needs_secret:
+        return replace(location, secret=SecretSource(exported))
+    shared = [*directories, *(os.path.dirname(path) for path in location.files)]
+    if identity.local_size == identity.size:  # on one node, even a container with no other directory has this one
+        shared.append("/tmp")
+    paths = tuple(f"{directory}/.trampoline-{location.greeting}.secret" for directory in dict.fromkeys(shared))
+    return replace(location, secret=SecretSource(lasting_file=f"{files.state_directory()}/secret", launch_files=paths))
+
+
+def with_command(location: Location, identity: Identity, options: Options, argv: Sequence[str]) -> Location:
+    """Adds a checksum of the command line, if only an address and a port name the launch.
+
+    It has 16 bits, too few to confirm a guess at an argument.
+    """
+    if identity.is_hpc or identity.sets_torch_variables or options.rdzv_id:
+        return location
+    return replace(location, command=digest(*argv)[:4])
+
+
+def _key(identity: Identity, options: Options, path: str | None, port: int | None) -> str:
+    """The launch's key. Nodes may know one host by different names, so the endpoint's host is no part of it."""
+    has_own_key = identity.is_hpc and bool(identity.key.strip())
+    # A torchrun line may expand `--rdzv-id $RANDOM` on each node, and a launcher's own key is enough.
+    name = None if options.nproc_per_node and has_own_key else options.rdzv_id
+    if identity.is_hpc and not (has_own_key or name or port or options.rdzv_backend == "mpi"):
+        cause = f"{identity.launcher} gives this launch no id, so its ranks could mix with those of another."
+        raise LaunchError(cause, "pass --rdzv-id with a name that no other launch has, or --rdzv-backend mpi", 2)
+    is_placed_by_hand = options.rank is not None and options.rdzv_endpoint
+    return digest(name, "" if is_placed_by_hand else identity.key, path, port)
+
+
+def _hosts(identity: Identity, options: Options, master: str | None) -> tuple[str, ...]:
+    """The names under which the coordinator's node may answer, the user's first."""
+    hosts = []
+    if master and (options.rdzv_endpoint or not identity.coordinator_host):
+        hosts.append(master)
     if identity.coordinator_host:
         hosts.append(identity.coordinator_host)
-    elif identity.launcher in ("none", "env", "kubernetes") and not hosts:
+    if not (hosts or identity.is_hpc):
         cause = f"rank {identity.rank} of {identity.size} has no address at which to meet the others."
         raise LaunchError(cause, "set MASTER_ADDR or pass --rdzv-endpoint HOST:PORT, where HOST runs rank 0", 2)
-    # Slurm's name for a node need not resolve, and a user's address may be wrong: the files still work.
-    return replace(location, hosts=tuple(hosts), files=files if identity.launcher in HPC_LAUNCHERS else ())
+    return tuple(hosts)

@@ -7,9 +7,9 @@ from contextlib import suppress
 from typing import TypeVar
 
 from ..errors import LaunchError
-from ..ipc import handover
-from ..ipc.channel import Channel
-from ..ipc.messages import Accepted, Endpoint, TorchError, TorchRank, TorchRendezvous
+from ..protocol.channel import Channel
+from ..protocol.messages import Endpoint, EndpointWanted, TorchError, TorchRank, TorchRendezvous
+from ..system import handover
 
 T = TypeVar("T")
 
@@ -17,12 +17,13 @@ _POLL = 0.25
 
 
 class TorchHandler:
-    """The helper may host the rendezvous's store, so it must stay until all tasks have joined the coordinator."""
+    """Talks to the helper. That may host the rendezvous's store, so it must stay until all tasks have joined."""
 
     def __init__(self, request: TorchRendezvous) -> None:
         self._request = request
 
     def start(self, boot: Sequence[str], verbose: bool) -> None:
+        """Starts the helper with the command `boot`, and has it join the rendezvous."""
         listener, name = handover.listen()
         with listener:
             self._process = subprocess.Popen(
@@ -44,11 +45,12 @@ class TorchHandler:
         self._channel.send(self._request)
 
     def rank(self) -> int:
+        """Waits for all tasks, and returns the rank that torch gives this one."""
         return self._reply(TorchRank).rank
 
     def share(self, endpoint: Endpoint | None) -> Endpoint:
         """The coordinator's task passes its endpoint, and all tasks get it."""
-        self._channel.send(endpoint or Accepted())
+        self._channel.send(endpoint or EndpointWanted())
         return self._reply(Endpoint)
 
     def close(self) -> None:

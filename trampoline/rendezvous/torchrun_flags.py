@@ -8,31 +8,34 @@ from ..errors import LaunchError
 from ..launchers.detect import choose, identify
 from ..launchers.identity import Identity
 from ..launchers.process import Context
-from ..launchers.table import HPC_LAUNCHERS
 from ..options import Options
-from ..ranges import unfold_hosts
-from . import network
+from ..system import network
+from ..system.ranges import unfold_hosts
 
 _STATIC_PORT = 29500
 
 
 def translate(options: Options, context: Context, env: MutableMapping[str, str]) -> Options:
-    """`master_addr` comes back as a name for MASTER_ADDR, which rank 0 checks. It is no place to meet at."""
+    """Puts torchrun's flags for nodes and addresses into the wrapper's own terms.
+
+    `master_addr` comes back as a name for MASTER_ADDR, which rank 0 checks. It is no place to meet at.
+    """
     if options.world_size or options.rank is not None or options.rdzv_backend == "file":
         return options
     launcher = choose(context, options)
-    name, found = launcher.name if launcher else "none", Identity("none", context.host)
-    if name in HPC_LAUNCHERS:
+    is_hpc = bool(launcher and launcher.is_hpc)
+    found = Identity("none", context.host)
+    if is_hpc:
         found = identify(context, options)
-    elif name != "none" and (name != "env" or options.nnodes):  # torchrun pays no heed to RANK and WORLD_SIZE
+    elif launcher and (launcher.name != "env" or options.nnodes):  # torchrun pays no heed to RANK and WORLD_SIZE
         with suppress(LaunchError):
             found = identify(context, options)
     nnodes = options.nnodes or found.size
-    if name in HPC_LAUNCHERS and (found.size > 1 or nnodes == 1):
+    if is_hpc and (found.size > 1 or nnodes == 1):
         return _without_endpoint(options, env)
     if nnodes == 1:
         return replace(_without_endpoint(options, env), launcher="none")
-    if name in HPC_LAUNCHERS:
+    if is_hpc:
         return _by_flags(_one_of_several_launches(options, env), env)
     agrees = found.size == nnodes and options.node_rank in (None, found.rank)
     if agrees and not options.rdzv_endpoint and options.master_addr in (None, found.coordinator_host):
@@ -41,6 +44,7 @@ def translate(options: Options, context: Context, env: MutableMapping[str, str])
 
 
 def _without_endpoint(options: Options, env: MutableMapping[str, str]) -> Options:
+    """For tasks that can find each other without the flags, which then only give MASTER_ADDR and MASTER_PORT."""
     host, port = network.split_endpoint(options.rdzv_endpoint) if options.rdzv_endpoint else (None, None)
     if options.rdzv_backend not in (None, "static"):
         port = None  # that of torch's rendezvous, and not MASTER_PORT
@@ -53,17 +57,18 @@ def _one_of_several_launches(options: Options, env: MutableMapping[str, str]) ->
     """The launcher started one task, as `srun --nodes=1` does in a loop over the job's nodes."""
     cause = f"--nnodes is {options.nnodes}, but the launcher started one task"
     allocated = len(unfold_hosts(env["SLURM_JOB_NODELIST"])) if env.get("SLURM_JOB_NODELIST") else None
-    if not (options.rdzv_endpoint or options.master_addr) or (allocated or 0) == 1:
+    if not (options.rdzv_endpoint or options.master_addr) or allocated == 1:
         raise LaunchError(f"{cause}.", "start one task on each node, or leave out --nnodes", 2)
     return replace(options, warnings=(*options.warnings, f"{cause}. Other launches must bring the other nodes."))
 
 
 def _by_flags(options: Options, env: MutableMapping[str, str]) -> Options:
+    """For tasks that have only the flags to find each other by."""
     for name in ("MASTER_ADDR", "MASTER_PORT"):  # torchrun overwrites both
         env.pop(name, None)
     options = replace(options, launcher="none", world_size=options.nnodes)
     if options.rdzv_backend not in (None, "static"):  # any node may become the first
         return replace(options, node_rank=None, master_addr=None, master_port=None)
     host = (options.master_addr or network.LOOPBACK).strip("[]")
-    endpoint = options.rdzv_endpoint or f"{f'[{host}]' if ':' in host else host}:{options.master_port or _STATIC_PORT}"
+    endpoint = options.rdzv_endpoint or network.join_endpoint(host, options.master_port or _STATIC_PORT)
     return replace(options, rank=options.node_rank or 0, rdzv_endpoint=endpoint, master_addr=None)

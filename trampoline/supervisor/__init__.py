@@ -1,1 +1,1 @@
-"""The parent of a task's ranks, and the coordinator that decides when the job has failed."""
+"""The supervisor: one for each task. It starts the task's ranks, passes signals on to them, and stops them."""

@@ -2,21 +2,22 @@
 
 import re
 
-from ..files import read_text
-from ..ipc.loop import Loop
-from ..linux import cgroup_directories
+from ..system.files import read_text
+from ..system.linux import cgroup_directories
+from ..system.loop import Loop
 
 _REFRESH = 10.0  # an older kill, of a loader worker for one, explains no death now
 _UNLIMITED = 1 << 60
 
 
 class OomWatch:
-    """The kernel counts its kills in the victim's cgroup, which the ranks share with their supervisor."""
+    """Follows the kernel's count of its kills in the cgroup that the ranks share with their supervisor."""
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
         self._directories: list[str] = []
-        self._before = self._latest = 0
+        self._before = 0  # kills that are too old to explain a death, or have explained one
+        self._latest = 0  # the count at the last refresh
 
     def start(self) -> None:
         self._directories = cgroup_directories("memory")

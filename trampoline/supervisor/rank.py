@@ -1,230 +1,270 @@
 """One rank's process, as its supervisor sees it. `wait4` decides how it ended; boot's messages add detail."""
 
+import errno
 import os
 import signal
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from io import FileIO
+from typing import TYPE_CHECKING
 
-from .. import linux
-from ..ipc import messages as m
-from ..ipc.channel import Channel
-from ..ipc.loop import Loop
-from . import stacks
+from ..diagnosis import stacks
+from ..protocol import messages as m
+from ..protocol.connection import Connection
+from ..system import processes
+from ..system.loop import Loop
 from .memory import OomWatch
-from .probe import Probe
 from .run_queue import RunQueueMeter
+from .spawn import Process
 
-_DUMP_WAIT = 0.5
+if TYPE_CHECKING:  # only a job that is asked pays for this import
+    from .probe import Probe
+
+_DUMP_WAIT = 0.5  # seconds for the rest of a crash dump
+_MAX_DUMP = 1 << 16
 _SHUTDOWN = 30.0  # seconds after the program's end that count toward no stall
-_MOST_DUMP = 1 << 16
-_FATAL = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGKILL)
 
 
 class Rank:
-    """`send` gets the messages that are for the supervisor or the coordinator."""
+    """Signals the process, and listens to boot in it. `send` gets the messages that others must act on."""
 
     def __init__(self, loop: Loop, number: int, send: Callable[[m.Message], None]) -> None:
-        self._loop, self._send = loop, send
         self.number = number
-        self.pid: int | None = None  # None while the template loads
-        self._python: int | None = None  # where a command in between, such as `conda run`, has started it
-        self._held: list[int] = []  # signals that came in that time
-        self._served: list[int] = []
+        self.pid: int | None = None  # None until it is spawned
         self.phase = m.PhaseChanged(number, "python")
         self.end: m.End | None = None  # known before the exit, where boot or a crash dump tells
-        self.exit_code: int | None = None  # as in subprocess: negative for a signal
-        self.idle_for: float | None = None  # None while boot reports no progress that it could read
-        self.progress = m.Progress()
+        self._loop = loop
+        self._send = send
+        self._connection: Connection | None = None
+        self._untold: list[m.Message] = []  # what has come for it before it was spawned
+        self._python: int | None = None  # its Python, where a command in between, such as `conda run`, has started it
+        self._has_exited = False
+        self._forced_exit_code: int | None = None  # what a SIGKILL of ours stands for
+        self._is_using_mpi = False  # between MPI_Init and MPI_Finalize
+        self._dumps: FileIO | None = None
+        self._dump = ""
         self._is_overdue = False  # an NCCL collective is at its timeout
         self._store_pipe: int | None = None  # while it is open, the rank keeps its store up
         self._may_keep_store = True
-        self.waits: m.Waits | None = None
+        self._is_monitoring = False  # boot's thread answers
+        self._idle_for: float | None = None  # None while boot reports no progress that it could read
+        self._progress = m.Progress()
+        self._waits: m.Waits | None = None
         self._run_queue = RunQueueMeter()
-        self.monitor_thread: int | None = None
-        self._probes: dict[int, Probe] = {}
-        self.started_mpi = False
-        self.finalizing = False
-        self.abandoned = False  # killed inside MPI_Finalize, after the program had ended well
-        self._dump = ""
-        self._dump_expected_until = 0.0
-
-    @property
-    def is_alive(self) -> bool:
-        return self.exit_code is None
+        self._probes: dict[int, Probe] = {}  # by round
 
     @property
     def python_pid(self) -> int:
+        """The process that runs the program. It is the one that was spawned, unless a command stands in between."""
         assert self.pid
-        return self._python if self._python and self.pid in linux.lineage(self._python) else self.pid
+        if self._python and self.pid in processes.lineage(self._python):
+            return self._python
+        return self.pid
 
-    def born(self, pid: int, boots: bool) -> None:
-        self.pid = pid
-        for number in self._held:
-            self.signal(number)
+    def is_in_own_process_group(self) -> bool:
+        """Whether it is still in the supervisor's."""
+        facts = processes.stat(self.pid) if self.pid else None
+        return facts is not None and facts.group == os.getpgrp()
+
+    def attach(self, process: Process, boots: bool, closed: Callable[[], object]) -> None:
+        """Follows the process that has been spawned. `closed` is called if boot's connection ends."""
+
+        def lost(_: OSError) -> None:
+            self._idle_for, self._is_monitoring = None, False
+            closed()
+
+        self.pid = process.pid
+        self._connection = Connection(self._loop, process.channel, self._received, lost)
+        os.set_blocking(process.dumps, False)
+        self._dumps = FileIO(process.dumps)
+        self._loop.on_readable(self._dumps, self._read_dump)
+        for message in self._untold:
+            self.tell(message)
         if not boots:
             self._received(m.PhaseChanged(self.number, "program"))
 
-    def never_born(self, end: m.End) -> None:
-        self.exit_code = 128 - end.status if end.kind == "signal" else end.status
-        self.report(end)
-        self.disconnect()
-
-    def hold(self, number: int) -> None:
-        """Take a signal that has come before this rank has a process, and that `forward` must then pass over."""
-        self._served.append(number)
-        self.signal(number)
-
-    def forward(self, number: int, is_needed: bool) -> None:
-        if number in self._served:
-            self._served.remove(number)
-        elif is_needed:
-            self.signal(number)
-
-    def listen(self, channel: Channel, dumps: int, closed: Callable[[], object] = lambda: None) -> None:
-        def lost(_: OSError) -> None:
-            self.idle_for = self.monitor_thread = None
-            closed()
-
-        self._channel, self._dumps = channel, open(dumps, "rb", buffering=0)  # noqa: SIM115
-        os.set_blocking(dumps, False)
-        self._read_channel = self._loop.listen(channel, self._received, lost)
-        self._loop.on_readable(self._dumps, self._read_dump)
+    def fail_to_start(self, error: OSError) -> None:
+        limit = "-n" if error.errno == errno.EMFILE else "-u"
+        self._has_exited = True
+        self.report(m.End("problem", 1, f"cannot start it ({error.strerror}).\nfix: raise ulimit {limit}"))
 
     def tell(self, message: m.Message) -> None:
-        self._loop.send(self._channel, message)
+        """Sends a message to boot."""
+        if self._connection:
+            self._connection.send(message)
+        else:
+            self._untold.append(message)
 
     def signal(self, number: int) -> None:
-        if self.is_alive and self.pid:
+        if self.pid and not self._has_exited:
             with suppress(ProcessLookupError):
                 os.kill(self.pid if number == signal.SIGKILL else self.python_pid, number)
-        elif self.is_alive and number in _FATAL and signal.getsignal(number) != signal.SIG_IGN:
-            self.never_born(m.End("signal", 128 + number))
-        else:
-            self._held.append(number)
 
-    def exited(self, exit_code: int, peak_memory: int, oom: OomWatch) -> None:
-        self._read_channel()
+    def abandon(self) -> None:
+        """Kills a rank that waits in MPI_Finalize in vain. Its program has ended well, so its status is 0."""
+        self._kill_as(0)
+
+    def abort(self, status: int) -> None:
+        """Ends a rank that has called MPI_Abort. It waits for that, and would carry on if it were left alone."""
+        status = status % 256 or 1
+        if self._connection:
+            self._connection.read()
+        self.report(m.End("exit", status, "It called MPI_Abort.", aborted=True))
+        self._kill_as(status)
+
+    def report(self, end: m.End) -> None:
+        """Notes how the rank has ended, and passes that on."""
+        self._note_end(end)
+        self._send(m.RankEnded(self.number, end))
+
+    def exited(self, exit_code: int, peak_memory: int, oom: OomWatch) -> int | None:
+        """Takes what `wait4` says. Returns the rank's exit code, or None if its Python runs on."""
+        assert self._connection
+        self._connection.read()
         self._read_dump()
-        if self._python not in (None, self.pid) and linux.lineage(self._python or 0)[1:2] == [os.getpid()]:
-            self.pid = self._python  # the command in between has died of a signal, and the program may be saving
-            return
-        if self._python not in (None, self.pid):  # gdb exits with 0, and conda has its own status for a signal
-            crash = stacks.crash_signal(self._dump)
-            exit_code = -crash if crash else (self.end and self.end.status) or exit_code
-        self._send(m.Usage(self.number, peak_memory, self.waits))
-        self.exit_code = 0 if self.abandoned else exit_code
-        if self.exit_code < 0:
-            detail = stacks.frames(self._dump) if stacks.crash_signal(self._dump) else ""
-            out_of_memory = oom.explain(peak_memory) if self.exit_code == -signal.SIGKILL else ""
-            end = m.End(
-                "signal", 128 - self.exit_code, detail, False, self._is_watchdogs(-self.exit_code), out_of_memory
-            )
-        else:  # an MPI library that gives up in MPI_Init may do so with any status
-            end = m.End("exit", self.exit_code or int(self.phase.name == "mpi" and bool(self.phase.hint)))
+        if self._python and self._python != self.pid:
+            python = processes.stat(self._python)
+            if python and python.parent == os.getpid():  # the command in between has died, and the program may save
+                self.pid = self._python
+                return None
+            exit_code = self._pythons_exit_code(exit_code)
+        if self._forced_exit_code is not None:
+            exit_code = self._forced_exit_code
+        self._has_exited = True
+        self._send(m.Usage(self.number, peak_memory, self._waits))
+        end = self._end_for(exit_code, peak_memory, oom)
         if not self.end or self.end.status != end.status:
             self.report(end)
         self.disconnect()
+        return exit_code
 
     def disconnect(self) -> None:
-        self._loop.drop(self._channel)
-        self._loop.drop(self._dumps)
+        if self._connection and self._dumps:
+            self._connection.close()
+            self._loop.drop(self._dumps)
         self.release_store(for_good=True)
 
-    def report(self, end: m.End) -> None:
-        self._received(m.RankEnded(self.number, end))
-
-    def abandon_finalize(self) -> None:
-        self.abandoned = self.is_alive
-        self.signal(signal.SIGKILL)
-
     def release_store(self, for_good: bool) -> None:
-        """Let rank 0 close its store, and exit if it only waits for that. `for_good` also covers any later store."""
+        """Lets rank 0 close its store, and exit if it only waits for that. `for_good` also covers any later store."""
         if self._store_pipe is not None:
             os.close(self._store_pipe)
-        self._store_pipe, self._may_keep_store = None, self._may_keep_store and not for_good
+            self._store_pipe = None
+        if for_good:
+            self._may_keep_store = False
 
-    def tick(self, seconds: float) -> None:
-        if self.idle_for is not None and self.pid and linux.stat(self.python_pid)[:1] not in (["T"], ["t"]):
-            self.idle_for += seconds
+    def add_idle_time(self, seconds: float) -> float:
+        """Returns how long the rank has made no progress. Time in which it is stopped does not count."""
+        if self._idle_for is None:
+            return 0
+        if not processes.is_stopped(self.python_pid):
+            self._idle_for += seconds
+        return self._idle_for
 
-    def snapshot(self, request: m.SnapshotWanted) -> None:
-        def done(snapshot: m.Message) -> None:
+    def take_snapshot(self, request: m.SnapshotWanted, note_helper: Callable[[int, bool], None]) -> None:
+        """Finds out where the rank is, and sends that. `note_helper` is told of a process that this starts."""
+        from .probe import Probe
+
+        def done(snapshot: m.Snapshot) -> None:
             del self._probes[request.round]
-            self._send(snapshot)
+            self._send(replace(snapshot, waits=self._waits))
 
-        self._probes[request.round] = Probe(self._loop, self, request, done)
-        self._probes[request.round].start()
+        def can_answer() -> bool:
+            return self._is_monitoring and not (self.end or self._has_exited)
 
-    def expect_dump(self) -> None:
-        self._dump, self._dump_expected_until = "", time.monotonic() + 1
+        blank = m.Snapshot(request.round, self.number, "running", "", self._progress.entered, self._progress.completed)
+        pid = self.python_pid if self.pid else None
+        self._probes[request.round] = Probe(self._loop, pid, blank, can_answer, note_helper, done)
+        self._probes[request.round].start(is_for_failure=request.groups)
+        if self._is_monitoring:
+            self.tell(request)
 
-    def take_dump(self) -> str:
-        self._read_dump()
-        return stacks.frames(self._dump)
+    def _kill_as(self, exit_code: int) -> None:
+        if not self._has_exited:
+            self._forced_exit_code = exit_code
+            with suppress(ProcessLookupError):
+                os.kill(self.python_pid, signal.SIGKILL)
 
-    def _is_watchdogs(self, number: int) -> bool:
-        """NCCL's watchdog answers a timeout with SIGABRT."""
-        return number == signal.SIGABRT and self._is_overdue
+    def _pythons_exit_code(self, commands_exit_code: int) -> int:
+        """For a Python behind another command. gdb exits with 0, and conda has its own status for a signal."""
+        if crash := stacks.crash_signal(self._dump):
+            return -crash
+        return self.end.status if self.end and self.end.status else commands_exit_code
+
+    def _end_for(self, exit_code: int, peak_memory: int, oom: OomWatch) -> m.End:
+        if exit_code < 0:
+            end = self._death_by(-exit_code)
+            return replace(end, out_of_memory=oom.explain(peak_memory)) if exit_code == -signal.SIGKILL else end
+        if self.phase.name == "mpi" and self.phase.hint:  # an MPI library that gives up may do so with any status
+            return m.End("exit", exit_code or 1)
+        # Boot reports every exit that Python makes. With MPI up, any other is most likely MPI_Abort's.
+        return m.End("exit", exit_code, aborted=exit_code != 0 and self._is_using_mpi and not self.end)
+
+    def _death_by(self, number: int) -> m.End:
+        detail = stacks.frames(self._dump) if stacks.crash_signal(self._dump) else ""
+        is_watchdogs = number == signal.SIGABRT and self._is_overdue  # NCCL's answer to a timeout
+        return m.End("signal", 128 + number, detail, timed_out=is_watchdogs)
+
+    def _note_end(self, end: m.End) -> None:
+        self.end = end
+        if self._idle_for is not None:
+            self._idle_for = -_SHUTDOWN
 
     def _received(self, message: m.Message) -> None:
+        """Takes a message from boot. Those that concern only this object stop here."""
         match message:
             case m.Progress(_, _, has_moved):
-                self.progress = message
+                self._progress = message
                 if has_moved:
-                    self.idle_for = min(0, self.idle_for or 0)
-                return
+                    self._idle_for = min(0, self._idle_for or 0)
             case m.Loading(seconds):
-                self.idle_for = -seconds if seconds or self.monitor_thread else None
-                return
+                self._idle_for = -seconds if seconds or self._is_monitoring else None
             case m.Waits():
-                self.waits = replace(message, starved=self._run_queue.share(self.python_pid))
-                return
-            case m.Monitoring(thread):
-                self.monitor_thread = thread
-                return
+                self._waits = replace(message, starved=self._run_queue.share(self.python_pid))
+            case m.Monitoring():
+                self._is_monitoring = True
             case m.Snapshot(number):
                 if probe := self._probes.get(number):
-                    probe.answer = message
-                return
+                    probe.answered(message)
             case m.Forked(pid):
                 self._python = pid
-                return
-            case m.MpiStarted():
-                self.started_mpi = True
-                return
+            case _:
+                self._note(message)
+                self._send(message)
+
+    def _note(self, message: m.Message) -> None:
+        """Keeps what this object needs of a message that goes on to others."""
+        assert self._connection
+        match message:
+            case m.MpiStarted():  # the descriptor that came with it stays open, as boot/mpi.py asks
+                self._is_using_mpi = True
+            case m.Finalizing():
+                self._is_using_mpi = False
             case m.HostsStore():
                 self.release_store(for_good=False)
-                self._store_pipe = self._channel.fds.pop()
+                self._store_pipe = self._connection.channel.take_fds()[-1]
                 if not self._may_keep_store:
                     self.release_store(for_good=True)
             case m.Overdue(_, groups):
                 self._is_overdue = bool(groups)
             case m.PhaseChanged():
                 self.phase = message
-            case m.Finalizing():
-                self.finalizing = True
             case m.RankEnded(_, end):
-                self.end, self.idle_for = end, None if self.idle_for is None else -_SHUTDOWN
-        self._send(message)
+                self._note_end(end)
 
     def _read_dump(self) -> None:
-        data = None if self._dumps.closed else self._dumps.read(_MOST_DUMP)
+        if not self._dumps or self._dumps.closed:
+            return
+        data = self._dumps.read(_MAX_DUMP)
         if data == b"":
             self._loop.drop(self._dumps)
-        if not data:
-            return
-        self._dump = (self._dump + data.decode(errors="replace"))[-_MOST_DUMP:]
-        if stacks.crash_signal(self._dump):
-            self._loop.after(0 if "Extension modules" in self._dump else _DUMP_WAIT, self._report_crash)
-        elif time.monotonic() > self._dump_expected_until and b"most recent call first" in data:
-            self._send(m.StacksWanted())
+        elif data:
+            self._dump = (self._dump + data.decode(errors="replace"))[-_MAX_DUMP:]
+            is_complete = "Extension modules" in self._dump
+            self._loop.after(0 if is_complete else _DUMP_WAIT, self._report_crash)
 
     def _report_crash(self) -> None:
-        """Report before the exit, since a core dump can take minutes."""
-        crash = m.End("signal", 128 + (stacks.crash_signal(self._dump) or 0))
-        if self.is_alive and not (self.end and self.end.status):
-            self.report(
-                replace(crash, detail=stacks.frames(self._dump), timed_out=self._is_watchdogs(crash.status - 128))
-            )
+        """Reports a crash before the exit, since a core dump can take minutes."""
+        number = stacks.crash_signal(self._dump)
+        if number and not self._has_exited and not (self.end and self.end.status):
+            self.report(self._death_by(number))

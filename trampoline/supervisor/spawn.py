@@ -1,25 +1,27 @@
-"""Starting a rank: in a child of the supervisor, or in place."""
+"""Making a process a rank: a child of the supervisor, or the task itself."""
 
 import os
-import resource
 import signal
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
-from .. import linux
-from ..errors import LaunchError, log
-from ..ipc import handover
-from ..ipc import messages as m
-from ..ipc.channel import Channel
+from ..errors import LaunchError, log, send_logs_to
 from ..plan import command as commands
 from ..plan.apply import drop_run_id_for_lightning, enter
-from ..ranges import contains
-from ..rendezvous.acceptor import FILE_LIMITS
+from ..protocol import messages as m
+from ..protocol.channel import Channel
+from ..system import handover, linux
+from ..system.ranges import contains
+from ..system.signals import HELD_SIGNALS
 
 
 @dataclass(frozen=True)
 class RankSpec:
+    """All that it takes to start one rank."""
+
     command: commands.Command
     config: m.BootConfig
     boots: bool  # if not, the command gets the variables alone
@@ -28,26 +30,44 @@ class RankSpec:
     def argv(self) -> list[str]:
         return self.command.through_boot() if self.boots else list(self.command.argv)
 
-
-def connect(spec: RankSpec) -> tuple[RankSpec, Channel, int]:
-    """The spec with boot's ends of the message socket and the dump pipe, and the supervisor's ends."""
-    ours, theirs = socket.socketpair()
-    dumps, dump_here = os.pipe()
-    fds = replace(spec.config.fds, supervisor=theirs.detach(), dumps=dump_here)
-    return replace(spec, config=replace(spec.config, fds=fds)), Channel(ours), dumps
+    def with_fds(self, **fds: int | None) -> "RankSpec":
+        return replace(self, config=replace(self.config, fds=replace(self.config.fds, **fds)))
 
 
-def close_boots_ends(spec: RankSpec) -> None:
-    for fd in spec.config.fds.numbers():
-        os.close(fd)
+@dataclass(frozen=True)
+class Process:
+    """A rank that has been started, with the supervisor's ends of its connections."""
+
+    pid: int
+    channel: Channel
+    dumps: int  # a pipe, to which faulthandler writes at a crash
+
+
+@contextmanager
+def connected(spec: RankSpec) -> Iterator[tuple[RankSpec, Channel, int]]:
+    """Yields the spec with boot's ends of the message socket and the dump pipe, and the supervisor's ends.
+
+    Afterwards all of the rank's descriptors are closed in this process.
+    """
+    try:
+        ours, theirs = socket.socketpair()
+        spec = spec.with_fds(supervisor=theirs.detach())
+        dumps, boots_end = os.pipe()
+        spec = spec.with_fds(dumps=boots_end)
+        yield spec, Channel(ours), dumps
+    finally:
+        for fd in spec.config.fds.numbers():
+            os.close(fd)
 
 
 def fork(spec: RankSpec, mask: set[int]) -> int:
+    """Starts a child that executes the spec, and returns its pid. It dies with this process."""
     parent = os.getpid()
     if pid := os.fork():
         return pid
     try:
         linux.die_with_parent(parent)
+        send_logs_to(None)
         for number in signal.valid_signals():
             if callable(signal.getsignal(number)):
                 signal.signal(number, signal.SIG_DFL)
@@ -62,24 +82,31 @@ def fork(spec: RankSpec, mask: set[int]) -> int:
 
 
 def execute(spec: RankSpec) -> NoReturn:
-    """Put the plan into effect in this process, and exec."""
+    """Puts the plan into effect in this process, and execs the command."""
     config, options = enter(spec.config), spec.config.options
     if options.wrap and (not options.wrap_ranks or contains(options.wrap_ranks, config.rank)):
         fields = {"rank": config.rank, "local_rank": os.environ.get("LOCAL_RANK", ""), "host": config.node}
         spec = replace(spec, command=spec.command.wrapped(options.wrap, fields))
-    resource.setrlimit(resource.RLIMIT_NOFILE, FILE_LIMITS)
+    linux.restore_file_limit()
     if not spec.boots:
         if config.warning and os.environ.get("LOCAL_RANK", "0") == "0":
             log(f"warning: {config.warning}")
         drop_run_id_for_lightning(config)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, commands.HELD_SIGNALS)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, HELD_SIGNALS)
         commands.execute(spec.argv, spec.command.path)
     if spec.command.forks:
-        launchers = config.pmi == "pmi" and os.environ.get("PMI_FD")
-        config = replace(config, fds=replace(config.fds, launchers_pmi=int(launchers) if launchers else None))
-        config = replace(config, handover=handover.offer(config.fds.numbers()) if config.fds.numbers() else None)
+        config = _offer_descriptors(config)
     else:
         for fd in config.fds.numbers():
             os.set_inheritable(fd, True)
     os.environ["_TRAMPOLINE_BOOT"] = m.encode(config).decode()
     commands.execute(spec.argv)
+
+
+def _offer_descriptors(config: m.BootConfig) -> m.BootConfig:
+    """Has boot fetch its descriptors, since a command in between, such as `conda run`, may close them."""
+    if config.pmi == "pmi" and os.environ.get("PMI_FD"):
+        config = replace(config, fds=replace(config.fds, launchers_pmi=int(os.environ["PMI_FD"])))
+    if numbers := config.fds.numbers():
+        return replace(config, handover=handover.offer(numbers))
+    return config

@@ -1,284 +1,592 @@
-"""The job's state machine: a pure function from a state, an event and the time to a state and actions.
+"""The task's state machine: a pure function from a state, an event and the time to a state and actions.
 
-    STARTING -> RUNNING -> DONE
-                   |-> DRAINING (a rank left in answer to a signal) -> DONE, or FAILING when the window closes
-                   |-> FAILING (grace, SIGTERM, SIGKILL) -> DONE, or STARTING again under --max-restarts
+One attempt, from top to bottom:
 
-A set of tasks is an integer with one bit for each, so that an event is cheap in a job of any size.
+1. The assignment comes. The ranks wait until their template has loaded, and are then spawned (`_begin_attempt`).
+2. Their ends go to the coordinator, with what holds for the task as a whole (`_report`).
+3. If the job fails, the coordinator sends Stop. The processes are then looked at once a second. They get SIGTERM after
+   the grace and SIGKILL after --kill-after, but neither while any process of the job is saving (`_inspected`).
+4. Once they are gone, the task gets the next assignment, or is released and exits (`_check_exit`).
+
+If the coordinator is lost, the task goes through steps 3 and 4 by itself (`_lose_coordinator`).
 """
 
 import math
-from dataclasses import dataclass, replace
-from enum import Enum, auto
+from dataclasses import replace
+from signal import SIGTERM
 
-from ..ipc import messages as m
 from ..options import Options
-from .signals import SCHEDULER_SIGNALS
+from ..protocol import messages as m
+from ..protocol.codec import Record
+from ..system.signals import ENDING_SIGNALS, signal_name
 
-STALL_STATUS = 124  # as timeout(1)
-
-_DEBOUNCE = 0.25  # seconds in which the signal or the crash that explains an exit may still be reported
-_SECONDARY_DEBOUNCE = 1.5
-_SIGNAL_SPREAD = 5.0  # seconds in which a scheduler's signal reaches all nodes
-
-
-class Phase(Enum):
-    STARTING = auto()
-    RUNNING = auto()
-    DRAINING = auto()
-    FAILING = auto()
-    DONE = auto()
+_LOOK_INTERVAL = 1.0  # seconds between looks at the processes of a task that is being stopped
+_MIN_QUIET = 3.0  # seconds without a write before a save counts as over; the news takes two to reach all tasks
+_UNWATCHED_GRACE = 2.0  # an unwatched rank exits by itself on Stop, with the right status
+_FINALIZE_WAIT = 1.0  # seconds in which an MPI_Finalize may still return
+_SUMMARY_WAIT = 0.5  # without a coordinator, no task exits before the backup reporter has had time to print
 
 
-@dataclass(frozen=True)
-class Suspect:
-    """A rank that has ended with a non-zero status."""
-
-    task: int
+class RankState(Record):
     rank: int
+    has_process: bool = False
+    has_reached_program: bool = False
+    has_started_mpi: bool = False
+    is_finalizing: bool = False
+    has_ended: bool = False  # its program is over, and Python may be shutting down
+    exit_code: int | None = None  # as in subprocess: negative for a signal
+    is_abandoned: bool = False  # killed inside MPI_Finalize, after the program had ended well
+
+    @property
+    def is_alive(self) -> bool:
+        return self.exit_code is None
+
+
+class Stopping(Record):
+    """How far the stop of a failed attempt has come."""
+
+    order: m.Stop
+    since: float
+    term_at: float
+    look_at: float  # infinite while no look is due
+    spared_until: float = -math.inf  # no signal is sent before this, since a save is under way
+    terminated_at: float | None = None
+    is_clear: bool = False  # no process of the attempt is left
+
+
+class Orphaned(Record):
+    """The coordinator is lost."""
+
     end: m.End
-    time: float
+    is_reporter: bool  # this task says so for the job
+    fail_at: float = math.inf  # when that becomes the job's failure
+    leave_at: float = -math.inf
+    cancels_step: bool = False
 
 
-@dataclass(frozen=True)
-class RootCause:
-    kind: str  # an End's, or "start-up" or "stall"
-    status: int
-    suspect: Suspect | None = None
-
-
-@dataclass(frozen=True)
-class Job:
+class Task(Record):
     options: Options
-    everyone: int
-    alive: int
-    starting: int
-    start_by: float
-    phase: Phase = Phase.STARTING
-    idle: int = 0
-    finalizing: int = 0
-    signalled: int = 0
-    window_end: float = 0  # of the latest signal; fixed while DRAINING
-    suspects: tuple[Suspect, ...] = ()  # those not judged yet; only the first of each class is kept
-    suspected: int = 0
-    leaver: Suspect | None = None  # the first that left with a non-zero status in answer to a signal
-    left_at: float = -math.inf  # when a rank last exited with status 0
-    answered: bool = False  # some rank ended, with any status, while the whole job was signalled
-    skipped_finalize: bool = False
-    collecting_stacks: bool = False
-    examined: bool = False  # the ranks have been asked where they are, after a collective timed out
-    cause: RootCause | None = None
-    attempt: int = 0
-    can_restart: bool = True  # no supervisor has left
-    restarting: bool = False
-    uncleared: int = 0
+    is_watched: bool = True  # if not, the rank is followed through start-up only, and is not this process's child
+    boots: bool = True  # the ranks are Python programs
+    ignored_signals: frozenset[int] = frozenset()  # as the launcher left them
+
+    # The attempt.
+    assignment: m.TaskAssignment | None = None
+    ranks: tuple[RankState, ...] = ()
+    reported: frozenset[m.Message] = frozenset()  # what `_report` has sent
+    stopping: Stopping | None = None
+    abandon_at: float = math.inf
+
+    # Signals from outside.
+    pending_signals: tuple[int, ...] = ()  # for ranks that have no process yet
+    window_end: float = -math.inf  # of the scheduler's latest signal
+    term_window_end: float = -math.inf  # of its latest SIGTERM; until then, the ranks get no second one
+
+    # The coordinator.
+    is_coordinator_done: bool = False
+    orphaned: Orphaned | None = None
+    release: m.Release | None = None
+    has_exited: bool = False
 
     @property
-    def status(self) -> int:
-        return self.cause.status if self.cause else self.leaver.end.status if self.leaver else 0
+    def living(self) -> list[RankState]:
+        return [rank for rank in self.ranks if rank.is_alive]
 
     @property
-    def is_signalled(self) -> bool:
-        """Whether the signal came from the scheduler, which sends it to every task."""
-        return bool(self.signalled) and not (self.alive | self.suspected) & ~self.signalled
+    def is_over(self) -> bool:
+        """Whether nothing of the attempt is left to wait for. After a good end, a rank's children are not ours."""
+        return bool(self.ranks) and not self.living and (self.stopping is None or self.stopping.is_clear)
+
+    @property
+    def is_backup_reporter(self) -> bool:
+        return self.assignment is not None and self.assignment.job.backup_reporter == self.assignment.task
 
 
-@dataclass(frozen=True)
-class Tick:
-    pass
+# Events, besides the coordinator's messages.
 
 
-@dataclass(frozen=True)
-class StacksCollected:
-    pass
+class Tick(Record):
+    """Time has passed."""
 
 
-@dataclass(frozen=True)
-class Send:
+class StartEarly(Record):
+    """Under --rdzv-backend mpi, the task's one rank must run before the task can join."""
+
+    rank: int
+
+
+class ReadyToSpawn(Record):
+    """The answer to PrepareRanks."""
+
+
+class Spawned(Record):
+    rank: int
+
+
+class FromRank(Record):
+    rank: int
     message: m.Message
-    task: int | None = None  # None: to all
 
 
-@dataclass(frozen=True)
-class Announce:
-    cause: RootCause
-    delay: float  # until the other ranks get SIGTERM
+class RankExited(Record):
+    rank: int
+    exit_code: int
 
 
-@dataclass(frozen=True)
-class NewAttempt:
-    pass
+class ChildExited(Record):
+    """A process that is no rank, such as one that a rank has left behind."""
 
 
-@dataclass(frozen=True)
-class CollectStacks:
-    pass
+class SignalReceived(Record):
+    """From outside the task. signals.py passes it on to the ranks that have a process."""
+
+    number: int
+    is_schedulers: bool
 
 
-@dataclass(frozen=True)
-class Finish:
-    pass
+class Inspected(Record):
+    """The answer to Inspect."""
+
+    has_processes: bool
+    saving: str = ""  # who has written what since the last look
+    has_open_file: bool = False  # at the first look, which cannot tell whether it is being written
+    is_saving_elsewhere: bool = False  # without a coordinator, other tasks say so through a file
 
 
-Event = m.Message | Tick | StacksCollected
-Action = Send | Announce | NewAttempt | CollectStacks | Finish
-Transition = tuple[Job, list[Action]]
+class CoordinatorLost(Record):
+    end: m.End
+    is_cut_off: bool = False  # it is this node that has left the network
+    report_delay: float = 0  # for where the launcher is about to kill this task too
 
 
-def start(options: Options, tasks: int, start_by: float) -> Job:
-    everyone = (1 << tasks) - 1
-    return Job(options, everyone, alive=everyone, starting=everyone, start_by=start_by)
+# Actions.
 
 
-def step(job: Job, task: int, event: Event, now: float) -> Transition:
-    """`task` is the one that the event came from. The caller owes a Tick at `next_deadline`."""
-    if job.phase is Phase.DONE:
-        return job, []
-    if job.signalled and now >= job.window_end and not job.leaver:
-        job = replace(job, signalled=0, answered=False)  # the job has survived the signal
-    job, actions = _apply(job, task, event, now)
-    for rule in (_judge_suspects, _check_deadlines, _check_stall, _check_finalize, _check_done):
-        job, more = rule(job, now)
+class PrepareRanks(Record):
+    """Plan the ranks, and load the template if there is one. With no assignment, the plan comes later."""
+
+    ranks: tuple[int, ...]
+    assignment: m.TaskAssignment | None
+
+
+class SpawnRanks(Record):
+    ranks: tuple[int, ...]
+
+
+class SendPlan(Record):
+    """To the rank that has started early."""
+
+    assignment: m.TaskAssignment
+
+
+class Send(Record):
+    """To the coordinator."""
+
+    message: m.Message
+
+
+class SignalRanks(Record):
+    ranks: tuple[int, ...]
+    number: int
+
+
+class AbandonRanks(Record):
+    """Kill these in MPI_Finalize, and count them as having ended well."""
+
+    ranks: tuple[int, ...]
+
+
+class TellStop(Record):
+    """The living ranks then skip their teardown."""
+
+    order: m.Stop
+
+
+class Inspect(Record):
+    """Look at the ranks and their descendants."""
+
+
+class TerminateDescendants(Record):
+    """Send SIGTERM to those that have not had it."""
+
+
+class KillAll(Record):
+    """Send SIGKILL to the ranks and their descendants."""
+
+
+class LetRankGo(Record):
+    """Close the connection to an unwatched rank, which waits for that."""
+
+
+class ReportAlone(Record):
+    """Print a rank's failure, for which there is no coordinator yet."""
+
+    ended: m.RankEnded
+
+
+class ReportLoss(Record):
+    """Print that the coordinator is lost: as the job's failure, beside another failure, or as a warning."""
+
+    end: m.End
+    meaning: str  # "failure", "also" or "warning"
+
+
+class Exit(Record):
+    status: int
+    signal: int | None = None  # to die of, as a rank has
+    cancels_step: bool = False
+
+
+Transition = tuple[Task, list[Record]]
+
+
+def step(task: Task, event: Record, now: float) -> Transition:
+    """The caller owes a Tick at `next_deadline`."""
+    if task.has_exited:
+        return task, []
+    task, actions = _apply(task, event, now)
+    for rule in (_check_orphaned, _check_look, _check_abandon, _report, _check_exit):
+        task, more = rule(task, now)
         actions += more
-    return job, actions
+    return task, actions
 
 
-def next_deadline(job: Job) -> float | None:
-    if job.phase in (Phase.FAILING, Phase.DONE):
-        return None
-    deadlines = [_judged_at(job, suspect) for suspect in job.suspects if not job.collecting_stacks]
-    deadlines += [job.window_end] * bool(job.signalled) + [job.start_by] * (job.phase is Phase.STARTING)
-    return min(deadlines, default=None)
+def next_deadline(task: Task) -> float | None:
+    deadline = task.abandon_at
+    if task.stopping:
+        deadline = min(deadline, task.stopping.look_at)
+    if task.orphaned:
+        deadline = min(deadline, task.orphaned.fail_at)
+        if task.is_over and task.release:
+            deadline = min(deadline, _leaves_at(task))
+    return None if task.has_exited or deadline == math.inf else deadline
 
 
-def _apply(job: Job, task: int, event: Event, now: float) -> Transition:
-    bit = 1 << task
+def _apply(task: Task, event: Record, now: float) -> Transition:
     match event:
-        case m.TaskStarted():
-            job = replace(job, starting=job.starting & ~bit)
-        case m.Signalled() if job.restarting:
-            job = replace(job, restarting=False)
-        case m.Signalled() if not job.leaver:
-            job = replace(job, signalled=job.signalled | bit, window_end=now + job.options.signal_window)
-        case m.RankEnded(rank, end) if end.status and not job.cause:
-            suspect = Suspect(task, rank, end, now)
-            is_new = all(_class(suspect) != _class(other) for other in job.suspects)
-            job = replace(job, suspects=job.suspects + (suspect,) * is_new, suspected=job.suspected | bit)
-        case m.RankEnded(_, end) if end.kind == "exit":
-            job = replace(job, left_at=now, answered=job.answered or bool(job.signalled & bit))
-        case m.Idle(idle):
-            job = replace(job, idle=job.idle | bit if idle else job.idle & ~bit)
+        case m.TaskAssignment() if task.ranks and not task.assignment:
+            return replace(task, assignment=event), [SendPlan(event)]
+        case m.TaskAssignment():
+            return _begin_attempt(task, tuple(place.rank for place in event.ranks), event)
+        case StartEarly(rank):
+            return _begin_attempt(task, (rank,), None)
+        case ReadyToSpawn():
+            return task, [SpawnRanks(tuple(rank.rank for rank in task.living if not rank.has_process))]
+        case Spawned(rank):
+            return _spawned(task, rank)
+        case FromRank(rank, message):
+            return _from_rank(task, rank, message, now)
+        case RankExited(rank, exit_code):
+            return _look_if_ranks_are_gone(_with_rank(task, rank, exit_code=exit_code), now), []
+        case ChildExited():
+            return _look_if_ranks_are_gone(task, now), []
+        case SignalReceived():
+            return _signal_received(task, event, now)
+        case m.Stop() if not task.stopping:
+            return _begin_stop(task, event, now)
+        case Inspected():
+            return _inspected(task, event, now)
+        case m.Saving():
+            return _spare(task, _quiet_time(task), now), []
+        case m.AbandonFinalize():
+            return _abandon_soon(task, now), []
+        case m.CoordinatorDone():
+            return replace(task, is_coordinator_done=True), []
+        case m.Release() if not task.release:
+            return replace(task, release=event), []
+        case CoordinatorLost() if not task.release:
+            return _lose_coordinator(task, event, now)
+    return task, []
+
+
+def _with_rank(task: Task, rank: int, **changes: bool | int) -> Task:
+    ranks = tuple(replace(one, **changes) if one.rank == rank else one for one in task.ranks)  # type: ignore[arg-type]
+    return replace(task, ranks=ranks)
+
+
+# Starting.
+
+
+def _begin_attempt(task: Task, ranks: tuple[int, ...], assignment: m.TaskAssignment | None) -> Transition:
+    """Forgets the last attempt. A signal that has come since its end is for the new ranks."""
+    signals = task.pending_signals
+    task = replace(task, assignment=assignment, ranks=tuple(map(RankState, ranks)), reported=frozenset())
+    task = replace(task, stopping=None, abandon_at=math.inf, pending_signals=(), is_coordinator_done=False)
+    attempt = assignment.job.attempt if assignment else 0
+    actions: list[Record] = [Send(m.AttemptBegun(attempt)), PrepareRanks(ranks, assignment)]
+    for number in signals:
+        task, more = _signal_waiting_ranks(task, number)
+        actions += more
+    return task, actions
+
+
+def _spawned(task: Task, rank: int) -> Transition:
+    task = _with_rank(task, rank, has_process=True)
+    actions: list[Record] = [SignalRanks((rank,), number) for number in task.pending_signals]
+    if all(one.has_process for one in task.living):
+        task = replace(task, pending_signals=())
+    return task, actions
+
+
+def _signal_waiting_ranks(task: Task, number: int) -> Transition:
+    """Gives a signal to the ranks that have no process yet. It ends them if it would end one, and else it is kept."""
+    waiting = [rank.rank for rank in task.living if not rank.has_process]
+    if not waiting:
+        return task, []
+    if number not in ENDING_SIGNALS or number in task.ignored_signals:
+        return replace(task, pending_signals=(*task.pending_signals, number)), []
+    return _end_waiting_ranks(task, number)
+
+
+def _end_waiting_ranks(task: Task, number: int) -> Transition:
+    actions: list[Record] = []
+    for rank in task.living:
+        if not rank.has_process:
+            task = _with_rank(task, rank.rank, has_ended=True, exit_code=-number)
+            actions.append(Send(m.RankEnded(rank.rank, m.End("signal", 128 + number))))
+    return replace(task, pending_signals=()), actions
+
+
+# Running.
+
+
+def _from_rank(task: Task, rank: int, message: m.Message, now: float) -> Transition:
+    """Notes what a rank says of itself. Most of it goes on to the coordinator."""
+    match message:
+        case m.MpiStarted():
+            return _with_rank(task, rank, has_started_mpi=True), []
         case m.Finalizing():
-            job = replace(job, finalizing=job.finalizing | bit)
-        case m.SkippedFinalize():
-            job = replace(job, skipped_finalize=True)
-        case m.TaskExited(stays):
-            job = replace(job, alive=job.alive & ~bit, starting=job.starting & ~bit)
-            if not stays:
-                return replace(job, can_restart=False, restarting=False), [Send(m.Release(), task)]
-        case m.Cleared():
-            job = replace(job, uncleared=job.uncleared & ~bit)
-        case StacksCollected():
-            job = replace(job, collecting_stacks=False, examined=bool(job.suspects))
-            if _is_stalled(job):
-                return _fail(job, RootCause("stall", STALL_STATUS), now)
-    return job, []
+            return _with_rank(task, rank, is_finalizing=True), []
+        case m.PhaseChanged(_, "program"):
+            task = _with_rank(task, rank, has_reached_program=True)
+        case m.RankEnded(_, end):
+            task = _with_rank(task, rank, has_ended=True)
+            if not task.is_watched:  # there is no exit to wait for
+                task = _look_if_ranks_are_gone(_with_rank(task, rank, exit_code=end.status), now)
+            if not task.assignment:
+                needs_report = end.status != 0 and not task.stopping
+                return replace(task, release=m.Release()), [ReportAlone(message)] if needs_report else []
+    return task, [Send(message)]
 
 
-def _may_be_answer(end: m.End) -> bool:
-    """Whether a rank might end this way on a signal. KeyboardInterrupt has SIGINT's status."""
-    return not end.secondary and (end.kind in ("exit", "vanished") or end.status - 128 in SCHEDULER_SIGNALS)
+def _signal_received(task: Task, event: SignalReceived, now: float) -> Transition:
+    actions: list[Record] = []
+    if event.is_schedulers:
+        task = replace(task, window_end=now + task.options.signal_window)
+        if event.number == SIGTERM:
+            task = replace(task, term_window_end=task.window_end)
+        actions.append(Send(m.Signalled(signal_name(event.number))))
+        if task.stopping and task.is_over:  # the next attempt's assignment may be on its way already
+            task = replace(task, pending_signals=(*task.pending_signals, event.number))
+    task, more = _signal_waiting_ranks(task, event.number)
+    return task, actions + more
 
 
-def _priority(suspect: Suspect) -> tuple[bool, bool, bool]:
-    """Prefer a death as the root cause; connection resets are secondary."""
-    return suspect.end.secondary, suspect.end.timed_out, suspect.end.kind in ("exit", "exception", "problem")
+def _report(task: Task, now: float) -> Transition:
+    """Tells the coordinator what holds for the task as a whole. Each fact is sent once in an attempt."""
+    facts = [fact for fact in _facts(task) if fact not in task.reported]
+    if not facts:
+        return task, []
+    actions: list[Record] = [Send(fact) for fact in facts]
+    if m.TaskExited(stays=False) in facts and not task.is_watched:
+        actions.append(LetRankGo())
+    return replace(task, reported=task.reported.union(facts)), actions
 
 
-def _class(suspect: Suspect) -> tuple[bool, ...]:
-    return *_priority(suspect), _may_be_answer(suspect.end)
-
-
-def _judged_at(job: Job, suspect: Suspect) -> float:
-    end = suspect.end
-    if end.secondary and job.alive:
-        # A rank may close its group in a `finally`, and fail only long after its peers have noticed.
-        unexplained = job.left_at == -math.inf
-        return suspect.time + max(_SECONDARY_DEBOUNCE, job.options.grace * unexplained)
-    if _may_be_answer(end) and job.signalled >> suspect.task & 1:
-        return suspect.time + _SIGNAL_SPREAD
-    crashed = end.kind == "signal" and not _may_be_answer(end)
-    return suspect.time + (0 if crashed else _DEBOUNCE)
-
-
-def _judge_suspects(job: Job, now: float) -> Transition:
-    if job.suspects and (job.leaver or job.is_signalled):
-        failures = tuple(one for one in job.suspects if not (one.end.secondary or _may_be_answer(one.end)))
-        answers = [one for one in job.suspects if _may_be_answer(one.end)]
-        if not failures and (answers or job.answered):  # their leaving explains the broken connections
-            leaver = job.leaver or (answers or job.suspects)[0]
-            job = replace(job, phase=Phase.DRAINING, leaver=leaver, answered=True, suspects=(), suspected=0)
-        elif failures:
-            job = replace(job, suspects=failures, leaver=job.leaver or next(iter(answers), None))
-    if any(now >= _judged_at(job, suspect) for suspect in job.suspects):
-        suspect = min(job.suspects, key=_priority)
-        if suspect.end.timed_out and job.alive and not job.examined:  # before any rank is stopped
-            return replace(job, collecting_stacks=True), [] if job.collecting_stacks else [CollectStacks()]
-        return _blame(job, suspect, now)
-    return job, []
-
-
-def _check_deadlines(job: Job, now: float) -> Transition:
-    if job.phase is Phase.STARTING and not job.starting:
-        job = replace(job, phase=Phase.RUNNING)
-    if job.phase is Phase.STARTING and now >= job.start_by:
-        return _fail(job, RootCause("start-up", 1), now)
-    if job.leaver and not job.cause and job.alive and now >= job.window_end:
-        return _blame(job, job.leaver, now)
-    return job, []
-
-
-def _is_stalled(job: Job) -> bool:
-    return job.phase is Phase.RUNNING and bool(job.alive) and not (job.alive & ~job.idle or job.suspects)
-
-
-def _check_stall(job: Job, now: float) -> Transition:
-    if _is_stalled(job) and not job.collecting_stacks:
-        return replace(job, collecting_stacks=True), [CollectStacks()]
-    return job, []
-
-
-def _check_finalize(job: Job, now: float) -> Transition:
-    """MPI_Finalize is collective, so it cannot return once a rank has skipped it."""
-    if job.skipped_finalize and job.alive and not job.alive & ~job.finalizing:
-        return replace(job, finalizing=0), [Send(m.AbandonFinalize())]
-    return job, []
-
-
-def _check_done(job: Job, now: float) -> Transition:
-    if job.alive or job.suspects or (job.restarting and job.uncleared):
-        return job, []
-    if job.restarting:
-        fresh = start(job.options, job.everyone.bit_length(), now + job.options.init_timeout)
-        return replace(fresh, attempt=job.attempt + 1), [NewAttempt(), Send(m.Restart(job.attempt + 1))]
-    return replace(job, phase=Phase.DONE), [Finish()]
-
-
-def _blame(job: Job, suspect: Suspect, now: float) -> Transition:
-    return _fail(job, RootCause(suspect.end.kind, suspect.end.status, suspect), now)
-
-
-def _fail(job: Job, cause: RootCause, now: float) -> Transition:
-    delay = job.options.grace
-    if cause.suspect and cause.suspect.end.secondary:  # the wait for a better cause was part of the grace
-        delay = max(0, delay - (now - cause.suspect.time))
-    if job.leaver:  # the others may still be saving
-        delay = max(delay, job.window_end - now)
-    # The wrapper's own errors would only come again.
-    worth_it = cause.kind not in ("problem", "start-up", "lost", "vanished") or bool(
-        cause.suspect and cause.suspect.end.timed_out
+def _facts(task: Task) -> list[m.Message]:
+    facts: list[m.Message] = []
+    living = task.living
+    if task.ranks and all(rank.has_reached_program for rank in task.ranks):
+        facts.append(m.TaskStarted())
+    has_skipped_finalize = task.is_watched and any(
+        rank.has_started_mpi and not rank.is_alive and not rank.is_finalizing for rank in task.ranks
     )
-    restarting = worth_it and not job.signalled and job.can_restart and job.attempt < job.options.max_restarts
-    job = replace(job, phase=Phase.FAILING, cause=cause, suspects=(), suspected=0)
-    job = replace(job, restarting=restarting, uncleared=job.everyone)
-    return job, [Announce(cause, delay), Send(m.Stop(cause.status, delay, restarting))]
+    if has_skipped_finalize:
+        facts.append(m.SkippedFinalize())
+    if living and all(rank.is_finalizing for rank in living):
+        facts.append(m.Finalizing())
+    if task.is_over:
+        # Launchers kill the job, or its output, when a task exits badly or without MPI_Finalize.
+        has_failed = any(rank.exit_code or rank.is_abandoned for rank in task.ranks)
+        is_needed = task.options.max_restarts > 0 or (task.is_watched and task.is_backup_reporter)
+        facts.append(m.TaskExited(stays=has_failed or has_skipped_finalize or is_needed))
+        if task.stopping and task.stopping.order.restarts:
+            facts.append(m.Cleared())
+    return facts
+
+
+def _abandon_soon(task: Task, now: float) -> Task:
+    return replace(task, abandon_at=min(task.abandon_at, now + _FINALIZE_WAIT))
+
+
+def _check_abandon(task: Task, now: float) -> Transition:
+    """Kills the ranks that wait in MPI_Finalize in vain. Their Python has shut down, so they have nothing to save."""
+    if now < task.abandon_at:
+        return task, []
+    stuck = tuple(rank.rank for rank in task.living if rank.is_finalizing)
+    for rank in stuck:
+        task = _with_rank(task, rank, is_abandoned=True)
+    return replace(task, abandon_at=math.inf), [AbandonRanks(stuck)]
+
+
+# Stopping.
+
+
+def _begin_stop(task: Task, order: m.Stop, now: float) -> Transition:
+    delay = order.delay
+    if not any(rank.has_reached_program for rank in task.ranks):  # there is nothing to save
+        delay = 0 if task.is_watched else _UNWATCHED_GRACE
+    task = replace(task, stopping=Stopping(order, since=now, term_at=now + delay, look_at=now))
+    task, actions = _end_waiting_ranks(task, SIGTERM)
+    return task, [*actions, TellStop(order)]
+
+
+def _look_if_ranks_are_gone(task: Task, now: float) -> Task:
+    """Brings the next look forward, so that a restart does not wait for it."""
+    if task.stopping and not task.stopping.is_clear and not task.living:
+        return replace(task, stopping=replace(task.stopping, look_at=now))
+    return task
+
+
+def _check_look(task: Task, now: float) -> Transition:
+    if task.stopping and now >= task.stopping.look_at:
+        return replace(task, stopping=replace(task.stopping, look_at=math.inf)), [Inspect()]
+    return task, []
+
+
+def _inspected(task: Task, seen: Inspected, now: float) -> Transition:
+    """Sends the signal that is due, unless a save is under way. Signals are sent nowhere else in a stop."""
+    assert task.stopping
+    actions: list[Record] = []
+    if seen.saving or seen.is_saving_elsewhere:
+        task = _spare(task, _quiet_time(task), now)
+    elif seen.has_open_file:
+        task = _spare(task, _MIN_QUIET, now)
+    if seen.saving:
+        actions.append(Send(m.Saving(seen.saving, is_holding_up=_signal_due_at(task) <= now < _spared_until(task))))
+    if not (task.living or seen.has_processes):
+        task = _with_stopping(task, is_clear=True)
+    elif now >= max(_signal_due_at(task), _spared_until(task)):
+        task, more = _escalate(task, now)
+        actions += more
+    elif not task.living and now >= _spared_until(task):  # only the ranks' children are left
+        actions.append(TerminateDescendants())
+    return _with_stopping(task, look_at=_next_look(task, now)), actions
+
+
+def _signal_due_at(task: Task) -> float:
+    """When the next signal would be sent, if nothing were saving."""
+    assert task.stopping
+    if task.stopping.terminated_at is None:
+        return task.stopping.term_at
+    return task.stopping.terminated_at + task.options.kill_after
+
+
+def _escalate(task: Task, now: float) -> Transition:
+    """SIGTERM the first time, and SIGKILL after that."""
+    assert task.stopping
+    if task.stopping.terminated_at is not None:
+        return task, [KillAll()]
+    task = _abandon_soon(_with_stopping(task, terminated_at=now), now)
+    if not task.living:
+        return task, [TerminateDescendants()]
+    if now < task.term_window_end:
+        return task, []
+    running = tuple(rank.rank for rank in task.living if not rank.has_ended)  # the others may finish their shutdown
+    actions: list[Record] = [SignalRanks(running, SIGTERM)]
+    if not task.boots:  # a shell script does not pass it on
+        actions.append(TerminateDescendants())
+    return task, actions
+
+
+def _next_look(task: Task, now: float) -> float:
+    assert task.stopping
+    if task.stopping.is_clear:  # a task that is to cancel the step must still see the saves of others
+        return now + _LOOK_INTERVAL if task.orphaned and task.orphaned.cancels_step else math.inf
+    due = max(_signal_due_at(task), _spared_until(task))
+    if due > now:
+        return min(due, now + _LOOK_INTERVAL)
+    return now + _LOOK_INTERVAL / 10  # SIGKILL is next, or has been sent and takes a moment
+
+
+def _quiet_time(task: Task) -> float:
+    """How long after a write the next signal waits: as long as it would have waited after the step before it."""
+    has_terminated = task.stopping is not None and task.stopping.terminated_at is not None
+    return max(_MIN_QUIET, task.options.kill_after if has_terminated else task.options.grace)
+
+
+def _spare(task: Task, seconds: float, now: float) -> Task:
+    if not task.stopping:
+        return task
+    until = min(now + seconds, task.stopping.since + task.options.signal_window)
+    return _with_stopping(task, spared_until=max(until, task.stopping.spared_until))
+
+
+def _spared_until(task: Task) -> float:
+    return task.stopping.spared_until if task.stopping else -math.inf
+
+
+def _with_stopping(task: Task, **changes: bool | float) -> Task:
+    assert task.stopping
+    return replace(task, stopping=replace(task.stopping, **changes))  # type: ignore[arg-type]
+
+
+# The loss of the coordinator.
+
+
+def _lose_coordinator(task: Task, lost: CoordinatorLost, now: float) -> Transition:
+    """The connection has broken before the release. Whether that is a failure depends on what came before."""
+    orphaned = Orphaned(lost.end, is_reporter=task.is_backup_reporter and not lost.is_cut_off)
+    if task.stopping:  # the job has its summary, but srun would wait for a silent node's tasks
+        orphaned = replace(orphaned, cancels_step=orphaned.is_reporter and lost.end.kind == "lost")
+        task = _with_stopping(replace(task, orphaned=orphaned, release=m.Release()), look_at=now)
+        return task, [ReportLoss(lost.end, "also")] if orphaned.cancels_step else []
+    if task.is_coordinator_done:
+        task = replace(task, orphaned=orphaned, release=m.Release())
+        return task, [ReportLoss(lost.end, "warning")] if orphaned.is_reporter and task.is_watched else []
+    if now < task.window_end:  # the scheduler may have ended that task, while others still save
+        return replace(task, orphaned=replace(orphaned, fail_at=task.window_end), release=m.Release()), []
+    return replace(task, orphaned=replace(orphaned, fail_at=now + lost.report_delay)), []
+
+
+def _check_orphaned(task: Task, now: float) -> Transition:
+    """Makes the coordinator's loss the job's failure, and stops the ranks."""
+    orphaned = task.orphaned
+    if not orphaned or now < orphaned.fail_at:
+        return task, []
+    cancels_step = orphaned.is_reporter and orphaned.end.kind == "lost"
+    orphaned = replace(orphaned, fail_at=math.inf, leave_at=now + _SUMMARY_WAIT, cancels_step=cancels_step)
+    task = replace(task, orphaned=orphaned, release=m.Release())
+    task, actions = _begin_stop(task, m.Stop(orphaned.end.status, task.options.grace), now)
+    return task, [ReportLoss(orphaned.end, "failure"), *actions] if orphaned.is_reporter else actions
+
+
+def _leaves_at(task: Task) -> float:
+    """The earliest time for the exit. Only the coordinator knew when the other tasks' ranks have exited.
+
+    So a task that is to cancel the step waits until they must have.
+    """
+    if not task.orphaned:
+        return -math.inf
+    if not (task.orphaned.cancels_step and task.stopping):
+        return task.orphaned.leave_at
+    last_term = max(task.stopping.since + task.stopping.order.delay, task.stopping.spared_until)
+    return last_term + task.options.kill_after + _LOOK_INTERVAL
+
+
+# The exit.
+
+
+def _check_exit(task: Task, now: float) -> Transition:
+    if not (task.release and task.is_over and now >= _leaves_at(task)):
+        return task, []
+    codes = [rank.exit_code or 0 for rank in task.ranks]
+    if task.stopping:  # srun returns the highest status of all tasks, so all give the root cause's
+        status = task.stopping.order.status
+    elif any(rank.is_abandoned for rank in task.ranks):
+        status = task.release.status
+    else:
+        status = max(128 - code if code < 0 else code for code in codes)
+    has_died_of_it = status > 128 and 128 - status in codes
+    cancels_step = task.orphaned is not None and task.orphaned.cancels_step
+    return replace(task, has_exited=True), [Exit(status, status - 128 if has_died_of_it else None, cancels_step)]

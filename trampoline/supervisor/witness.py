@@ -5,37 +5,42 @@ pending, and /proc lists that.
 """
 
 import os
-import re
 import signal
 from collections.abc import Sequence
 from contextlib import suppress
 
-from ..files import read_text
+from ..system import processes
 
 
 class Witness:
-    """If it cannot be started, it has seen nothing, and so every signal is forwarded."""
+    """Keeps one such process running. If none can be started, it has seen nothing, and so every signal is forwarded."""
 
     def __init__(self) -> None:
         self.pid: int | None = None
-        self._seen = 0  # one bit for each signal
+        self._seen: set[int] = set()
 
     def start(self, command: Sequence[str]) -> None:
-        """It shows the ranks' command line, so that `pkill -f` treats it as it treats them."""
+        """The process shows the ranks' command line, so that `pkill -f` treats it as it treats them."""
         self._title = " ".join(command)[:4096]
         self._input, _ = os.pipe()  # the other end closes with this process
         self._spawn()
 
     def take(self, number: int) -> bool:
         """Whether the signal has come since the last call. Only a new process clears what is pending."""
-        if self.pid and _pending(self.pid):
+        if self.pid and processes.pending_signals(self.pid):
             old = self.pid
             self._spawn()
-            self._seen |= _pending(old)
+            self._seen |= processes.pending_signals(old)
             _end(old)
-        bit = 1 << (number - 1)
-        seen, self._seen = self._seen & bit, self._seen & ~bit
-        return bool(seen)
+        has_come = number in self._seen
+        self._seen.discard(number)
+        return has_come
+
+    def died(self, exit_code: int) -> None:
+        """Replaces a process that somebody has killed. One that has exited by itself would only do so again."""
+        self.pid = None
+        if exit_code == -signal.SIGKILL:
+            self._spawn()
 
     def stop(self) -> None:
         if self.pid:
@@ -47,11 +52,6 @@ class Witness:
         with suppress(OSError):
             argv, blocked = ["cat", "--", "-", self._title], signal.valid_signals()
             self.pid = os.posix_spawn("/bin/cat", argv, {}, file_actions=streams, setsigmask=blocked)
-
-
-def _pending(pid: int) -> int:
-    found = re.search(r"ShdPnd:\s*(\w+)", read_text(f"/proc/{pid}/status"))
-    return int(found[1], 16) if found else 0
 
 
 def _end(pid: int) -> None:

@@ -38,6 +38,7 @@ def _sizes(settings: Tool) -> Iterator[int]:
 
 
 def bench(settings: Tool, best_device: Any, host: str, show: Callable[[str], None]) -> None:
+    """Runs the benchmark in this rank. `show` prints a line on rank 0, and does nothing on the others."""
     ranks = dist.get_world_size()
     if settings.device not in (None, "cpu", best_device.type):
         raise LaunchError(
@@ -116,6 +117,7 @@ def _time(settings: Tool, collective: str, case: cases.Case, group: Any) -> floa
 
 
 def summarize(collective: str, size: int, means: Sequence[float | None], hosts: Sequence[str]) -> dict[str, Any]:
+    """One row's percentiles, bandwidths and slowest rank, from each rank's mean time."""
     timed = {rank: mean for rank, mean in enumerate(means) if mean is not None}
     ordered = sorted(timed.values())
 

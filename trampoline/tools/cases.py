@@ -19,6 +19,7 @@ class Case:
 
 
 def bus_factor(collective: str, ranks: int) -> float:
+    """From the algorithm's bandwidth to that of each link, as nccl-tests defines it."""
     if collective == "all_reduce":
         return 2 * (ranks - 1) / ranks
     return (ranks - 1) / ranks if collective in _SPLIT else 1
@@ -37,6 +38,7 @@ def pattern(rank: int, like: torch.Tensor, count: int) -> torch.Tensor:
 
 
 def build(collective: str, count: int, dtype: Any, device: Any, group: Any) -> Case:
+    """The buffers and the call for one collective of `count` elements."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
     part = count // ranks
     own = slice(rank * part, (rank + 1) * part)

@@ -11,10 +11,10 @@ import torch.distributed as dist
 
 from ..boot.mpi import Mpi, loaded
 from ..errors import LaunchError
-from ..ipc.messages import BootConfig, Plan
-from ..ranges import fold, fold_hosts
-from ..rendezvous import network
-from ..tables import align
+from ..protocol.messages import BootConfig, Plan
+from ..system import network
+from ..system.ranges import fold, fold_hosts
+from ..system.tables import align
 from .exchange import gather, spread
 
 Node = dict[str, Any]
@@ -23,6 +23,7 @@ _COLUMNS = ("interface", "cpus", "gpus", "torch", "mpi", "libmpi")  # nodes that
 
 
 def check(config: BootConfig, plan: Plan, mpi: Mpi, gpu: Any, device: Any, show: Callable[[str], None]) -> None:
+    """Runs the check in this rank. `show` prints a line on rank 0, and does nothing on the others."""
     as_json = bool(config.tool and config.tool.json)
     ranks = gather(_facts(config, plan, mpi, gpu))
     nodes = _nodes(ranks)
@@ -52,6 +53,7 @@ def check(config: BootConfig, plan: Plan, mpi: Mpi, gpu: Any, device: Any, show:
 
 
 def _facts(config: BootConfig, plan: Plan, mpi: Mpi, gpu: Any) -> dict[str, Any]:
+    """What this rank can tell of its node and its libraries."""
     mpi_error = ""
     if config.options.mpi_init is not False and importlib.util.find_spec("mpi4py"):
         try:
@@ -99,6 +101,7 @@ def _by(key: str, rows: list[dict[str, Any]]) -> dict[Any, list[dict[str, Any]]]
 
 
 def _nodes(ranks: list[dict[str, Any]]) -> list[Node]:
+    """The ranks' facts, merged by host."""
     nodes = []
     for host, here in _by("host", ranks).items():
         texts = ("address", "interface", "torch", "mpi", "libmpi")

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ..boot import torch_compat
+from .. import torch_compat
 
 _round = itertools.count()
 

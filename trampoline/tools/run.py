@@ -5,12 +5,13 @@ import os
 from ..boot.gpu import own_device
 from ..boot.group import default_backend, quietly
 from ..boot.imports import import_torch
-from ..boot.mpi import Mpi
-from ..ipc.messages import BootConfig, Plan
+from ..boot.start import tool_context
 
 
-def run_tool(config: BootConfig, plan: Plan, mpi: Mpi, console: int) -> None:
-    """Results go to `console`, also under --log-dir."""
+def main() -> None:
+    """The program of each rank. Rank 0 prints the results."""
+    (context,) = tool_context
+    config, plan, mpi, console = context.config, context.plan, context.mpi, context.console
     assert config.tool
     torch = import_torch(f"trampoline {config.tool.name}")
     gpu = own_device(torch, plan.gpu_slot)

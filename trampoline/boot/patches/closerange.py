@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ...linux import open_files
+from ...system.processes import open_files
 
 _real = os.closerange
 _spared: dict[int, dict[int, str]] = {}  # by pid, so that a forked child spares none
@@ -12,6 +12,7 @@ _spared: dict[int, dict[int, str]] = {}  # by pid, so that a forked child spares
 
 @contextmanager
 def sparing_new_descriptors(*more: int | None) -> Iterator[None]:
+    """`os.closerange` will pass over the descriptors that are opened in this context, and over `more`."""
     before = open_files().keys() - set(more)
     yield
     if ours := {fd: file for fd, file in open_files().items() if fd not in before}:

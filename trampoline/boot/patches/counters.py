@@ -39,6 +39,6 @@ def count_graph_replays() -> None:
 
 
 def enable_flight_recorder() -> None:
-    """Call it before any group exists. torch 2.8 has it off; this size is the later default."""
+    """Switches the recorder on in torch 2.8, with the size of later releases. Call it before any group exists."""
     if sys.modules["torch.version"].__version__.startswith("2.8."):
         os.environ.setdefault("TORCH_FR_BUFFER_SIZE", os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE", "2000"))

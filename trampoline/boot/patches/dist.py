@@ -12,8 +12,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+from ... import torch_compat
 from ...options import Options
-from .. import torch_compat
 
 if TYPE_CHECKING:
     from ..rank_groups import RankGroups
@@ -23,15 +23,17 @@ originals: dict[str, Callable[..., Any]] = {}  # torch's own functions
 
 
 class DistPatches:
-    """`groups` gives the rank's side of each call. It is set later, since a template patches torch before it forks."""
-
-    groups: Callable[[], "RankGroups"]
+    """Makes and installs the patches. A template does that before it forks, and so before there is a rank."""
 
     def __init__(self, options: Options) -> None:
         self._options = options
 
+    def answer_from(self, groups: Callable[[], "RankGroups"]) -> None:
+        """`groups` gives the object that takes the rank's side of each call."""
+        self._groups = groups
+
     def install(self) -> None:
-        """Call it once `distributed_c10d` has run: before its names are copied, and Dynamo learns their identity."""
+        """Replaces the functions. Call it once `distributed_c10d` has run, before its names are copied or compiled."""
         c10d = torch_compat.c10d()
         patches = {
             "is_initialized": self._is_initialized(),
@@ -56,8 +58,10 @@ class DistPatches:
         torch_compat.replace_world_getter(self._get_world)
 
     def _is_initialized(self) -> Callable[..., Any]:
+        """An `is_initialized` that is True for the promised group, except where the caller guards an init."""
+
         def is_initialized() -> bool:
-            default, caller = self.groups().default, sys._getframe(1)
+            default, caller = self._groups().default, sys._getframe(1)
             if not (default.is_promised or (default.is_started and default.is_inherited)):
                 return torch_compat.default_group() is not None
             if caller.f_globals is vars(torch_compat.c10d()):
@@ -69,7 +73,7 @@ class DistPatches:
             if _module_of(caller) == "torch.distributed.device_mesh" and not default.is_inherited:
                 default.start()  # a mesh is a use of the group, and its own init has no arguments to lose
                 return True
-            self.groups().is_guarded = True
+            self._groups().note_guard()
             return False
 
         return is_initialized
@@ -79,14 +83,14 @@ class DistPatches:
         if torch_compat.default_group() is None:
             reader = sys._getframe(1)
             if torch_compat.needs_default_group(reader) or self._is_first_use(reader):
-                self.groups().default.start()
+                self._groups().default.start()
         return torch_compat.default_group()
 
     def _is_first_use(self, reader: FrameType) -> bool:
-        """A default argument, a guard, and anything that a module reads as it loads get None, as under torchrun."""
+        """Whether this read of WORLD needs the group. A default argument, a guard and a loading module do not."""
         if _is_importing(reader):
             return False
-        default = self.groups().default
+        default = self._groups().default
         if not default.is_promised or default.is_inherited:
             return False
         from .. import bytecode
@@ -96,12 +100,13 @@ class DistPatches:
         return not (bytecode.is_default_argument(reader.f_code, index) or guards_init(reader, no=None))
 
     def _from_plan(self, real: Callable[..., int], answer: Callable[["RankGroups"], int]) -> Callable[..., Any]:
+        """A function such as `get_rank` that answers for the promised group without making it."""
         torch = sys.modules["torch"]
 
         def ask(group: Any = None) -> int:
             if torch.compiler.is_dynamo_compiling() or not self._is_about_promised(group):
                 return real(group)
-            return answer(self.groups())
+            return answer(self._groups())
 
         return ask
 
@@ -112,20 +117,20 @@ class DistPatches:
             if torch.compiler.is_dynamo_compiling():
                 return real(group)
             if self._is_about_promised(group):
-                return torch_compat.c10d().Backend(self.groups().default.backend())
-            return self.groups().registry.public(real(group))
+                return torch_compat.c10d().Backend(self._groups().default.backend())
+            return self._groups().registry.public(real(group))
 
         return get_backend
 
     def _is_about_promised(self, group: Any) -> bool:
-        return group is None and torch_compat.default_group() is None and self.groups().default.is_promised
+        return group is None and torch_compat.default_group() is None and self._groups().default.is_promised
 
     def _handled_by_rank(self, name: str, real: Callable[..., Any]) -> Callable[..., Any]:
         """The method of that name in RankGroups gets torch's function and the call."""
         signature = inspect.signature(real)
 
         def patched(*args: Any, **kwargs: Any) -> Any:
-            return getattr(self.groups(), name)(real, dict(signature.bind(*args, **kwargs).arguments))
+            return getattr(self._groups(), name)(real, dict(signature.bind(*args, **kwargs).arguments))
 
         return torch_compat.hide_from_dynamo(patched)
 

@@ -9,7 +9,7 @@ real_exit = os._exit
 
 
 def install(before_exit: Callable[[int], None], before_exec: Callable[[], dict[str, str]]) -> None:
-    """`before_exec` returns variables for the next program."""
+    """Has these called first, in this process alone. `before_exec` returns variables for the next program."""
     pid, real_execv, real_execve = os.getpid(), os.execv, os.execve
 
     def _exit(status: int) -> NoReturn:
@@ -31,7 +31,7 @@ def install(before_exit: Callable[[int], None], before_exec: Callable[[], dict[s
 
 
 def _is_runnable(path: Any) -> bool:
-    """MPI_Finalize waits for all ranks, so it must not come before an exec that fails."""
+    """Whether an exec of this file will work. MPI_Finalize must not come before one that fails."""
     if isinstance(path, int):
         return True
     with suppress(OSError), open(path, "rb") as file:

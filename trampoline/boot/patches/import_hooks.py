@@ -10,6 +10,8 @@ _Around = Callable[[], AbstractContextManager[object]]
 
 
 def after_import(name: str, action: Callable[[], object]) -> None:
+    """Calls `action` once the module has been imported, which may be now."""
+
     @contextmanager
     def around() -> Iterator[None]:
         yield
@@ -26,20 +28,28 @@ def around_import(name: str, around: _Around) -> None:
         return
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
-    _finder.pending.setdefault(name, []).append(around)
+    _finder.add(name, around)
 
 
 class _Finder:
+    """Finds a module as the other finders would, and gives it a loader that enters our contexts."""
+
     def __init__(self) -> None:
-        self.pending: dict[str, list[_Around]] = {}
+        self._pending: dict[str, list[_Around]] = {}
+
+    def add(self, name: str, around: _Around) -> None:
+        self._pending.setdefault(name, []).append(around)
+
+    def forget(self, name: str) -> None:
+        self._pending.pop(name, None)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if not (around := self.pending.pop(name, None)):
+        if not (around := self._pending.pop(name, None)):
             return None
         try:
             spec: Any = importlib.util.find_spec(name)
         finally:
-            self.pending[name] = around  # the caller may only be looking
+            self._pending[name] = around  # the caller may only be looking
         if spec and spec.loader:
             spec.loader = _Loader(spec.loader, around)
         return spec
@@ -54,7 +64,7 @@ class _Loader:
 
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
-        _finder.pending.pop(module.__spec__.name, None)
+        _finder.forget(module.__spec__.name)
         with ExitStack() as stack:
             for around in reversed(self._around):  # the first to be added is the first to end
                 stack.enter_context(around())

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ...ipc.messages import BootConfig
 from ...plan.apply import LIGHTNING, lightning_prefers_slurm
+from ...protocol.messages import BootConfig
 from .import_hooks import after_import
 
 _CONNECTORS = {
@@ -21,6 +21,7 @@ _OF_A_RANK = ("TORCHELASTIC_RUN_ID", "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_
 
 
 def install(config: BootConfig, leave_world: Callable[[], object]) -> None:
+    """`leave_world` is called if Lightning is about to start workers of its own."""
     if lightning_prefers_slurm(config, os.environ):
         for name in LIGHTNING:
             after_import(name, lambda: os.environ.pop("TORCHELASTIC_RUN_ID", None))

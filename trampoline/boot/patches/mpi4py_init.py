@@ -9,7 +9,7 @@ from typing import Any
 
 
 def redirect_init(module: Any, init: Callable[[int], int]) -> None:
-    """A program may call MPI.Init() itself, and a second real call would abort."""
+    """Sends the program's own MPI.Init() to `init`. A second real call would abort."""
 
     def plain_init() -> None:
         init(module.THREAD_SINGLE)

@@ -12,6 +12,7 @@ _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.ESTALE
 
 
 def buffer_by_line() -> None:
+    """Flushes standard output at each line, as on a terminal, so that a kill loses none."""
     if sys.__stdout__ and not sys.__stdout__.write_through:
         sys.__stdout__.reconfigure(line_buffering=True)
 
@@ -20,10 +21,10 @@ def survive_full_disk(client: SupervisorClient) -> None:
     """Send the output back to the console instead of raising."""
     for stream, console in ((sys.stdout, client.stdout), (sys.stderr, client.stderr)):
         if stream and console:
-            _guard(getattr(stream.buffer, "raw", stream.buffer), console, client)
+            _fall_back_to_console(getattr(stream.buffer, "raw", stream.buffer), console, client)
 
 
-def _guard(file: Any, console: PrivateFd, client: SupervisorClient) -> None:
+def _fall_back_to_console(file: Any, console: PrivateFd, client: SupervisorClient) -> None:
     write = file.write
 
     def write_somewhere(data: bytes) -> Any:

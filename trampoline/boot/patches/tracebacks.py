@@ -10,6 +10,7 @@ _BOOT = os.path.dirname(os.path.abspath(program.__file__))
 
 
 def hide_boot_frames() -> None:
+    """Call it just before an exception leaves boot."""
     hook = sys.excepthook
 
     def show(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from types import FrameType, ModuleType
 from typing import Any
 
-from .. import torch_compat
+from ... import torch_compat
 from ..patches.module_scan import without_module_scan
 from .watch import on_reading_variables
 
@@ -36,6 +36,7 @@ class _Read:
 
 
 def preload() -> None:
+    """Imports Dynamo and hides it, unless the program's own imports have loaded it."""
     if _DYNAMO in sys.modules:
         return
     torch = sys.modules["torch"]
@@ -118,6 +119,7 @@ class _HiddenCompiler:
         self._run_stale_statements()
 
     def _run_stale_statements(self) -> None:
+        """Runs those statements of the restored modules again whose variables have changed."""
         due = [read for read in self._reads if read.module not in self._modules]
         self._reads = [read for read in self._reads if read.module in self._modules]
         stale: dict[str, list[int]] = {}

@@ -12,6 +12,8 @@ from .watch import replaced
 
 
 class Generators:
+    """Finds the generators that the template's imports have left unseeded, and seeds them anew in each rank."""
+
     def __init__(self) -> None:
         self._unseeded: dict[int, random.Random] = {}  # by id
         self._unseeded_in_numpy: list[Any] = []

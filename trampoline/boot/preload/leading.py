@@ -44,7 +44,7 @@ def _holds_libraries(directory: str) -> bool:
 
 
 def leading_imports(program: Program, libraries: Libraries) -> Iterator[str]:
-    """Each is a statement to execute before the next is asked for, since it may change where modules are found."""
+    """The import statements. Execute each before asking for the next, since it may change where modules are found."""
     reader = _Reader(libraries)
     if program.kind == "module":
         if (yield from reader.own_module(program.target)):
@@ -54,6 +54,8 @@ def leading_imports(program: Program, libraries: Libraries) -> Iterator[str]:
 
 
 class _Reader:
+    """Walks statements, and into the user's own modules, until one is more than an import or a constant."""
+
     def __init__(self, libraries: Libraries) -> None:
         self._libraries = libraries
         self._seen: set[str] = set()

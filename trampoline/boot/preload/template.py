@@ -12,11 +12,11 @@ from dataclasses import replace
 from itertools import islice
 from typing import NoReturn
 
-from ... import linux
 from ...errors import LaunchError
-from ...ipc import messages as m
-from ...ipc.channel import Channel
 from ...plan.apply import enter
+from ...protocol import messages as m
+from ...protocol.channel import Channel
+from ...system import linux, processes
 from .. import collector, mpi
 from ..patches.dist import DistPatches
 from ..program import Program
@@ -26,29 +26,31 @@ from .leading import Libraries, leading_imports
 
 
 def serve(config: m.BootConfig, program: Program, patches: DistPatches) -> m.BootConfig:
-    """Returns in each forked rank, with that rank's configuration."""
+    """Does the imports, and then forks on request. It returns in each forked rank, with that rank's configuration."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # the supervisor speaks for the job
     supervisor, channel = os.getppid(), Channel(socket.socket(fileno=config.fds.supervisor))
     imports = _Imports(config, channel)
-    patches.groups = lambda: imports.give_up("asks about the process group")
+    patches.answer_from(lambda: imports.give_up("asks about the process group"))
     imports.run(program)
     channel.send(m.Preloaded())
     request = _fork_on_request(channel)
-    while os.getppid() != supervisor and linux.stat(supervisor):
+    while os.getppid() != supervisor and processes.stat(supervisor):
         time.sleep(0.003)
     linux.die_with_parent(supervisor)
     channel.close()
     assert request.plan and config.plan
     # Those that all ranks share are set already, and `env X=1 python` or an import may have changed them since.
     own = {name: value for name, value in request.plan.variables.items() if config.plan.variables.get(name) != value}
-    config = enter(replace(request, plan=replace(request.plan, variables=own), fds=request.fds.renumbered(channel.fds)))
+    config = enter(
+        replace(request, plan=replace(request.plan, variables=own), fds=request.fds.renumbered(channel.take_fds()))
+    )
     imports.make_own()
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return config
 
 
 class _Imports:
-    """An import cannot be undone. After an unsafe one, the supervisor starts a template that stops before it."""
+    """Runs the leading imports. None can be undone, so after an unsafe one the supervisor starts another template."""
 
     def __init__(self, config: m.BootConfig, channel: Channel) -> None:
         assert config.preload
@@ -66,7 +68,7 @@ class _Imports:
         with self._holding_output():
             if self._config.options.mpi_init is not False:  # libmpi must come before torch's libraries
                 mpi.load_library()
-            libraries, files = Libraries(), linux.open_files()
+            libraries, files = Libraries(), processes.open_files()
             with self._generators.watching(), watch.watching(self._preload.rank_variables, libraries, self.give_up):
                 self._check(files)
                 for count, statement in enumerate(self._statements(program, libraries), 1):
@@ -87,6 +89,7 @@ class _Imports:
                 os.write(fd, data)
 
     def give_up(self, what: str) -> NoReturn:
+        """Ends the template, because the current import has done `what`."""
         self._decline(f"{self._statement} {what}", self._safe_imports)
 
     def _statements(self, program: Program, libraries: Libraries) -> Iterator[str | None]:
@@ -147,7 +150,7 @@ def _fork_on_request(channel: Channel) -> m.BootConfig:
                 if not (pid := os.fork()):
                     return request
                 channel.send(m.Forked(pid))
-                while channel.fds:
-                    os.close(channel.fds.pop())
+                for fd in channel.take_fds():
+                    os.close(fd)
             os._exit(0)
     os._exit(1)

@@ -9,8 +9,8 @@ from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import Any, NoReturn
 
-from ...files import read_text
-from ...linux import open_files
+from ...system.files import read_text
+from ...system.processes import open_files
 from ..patches.import_hooks import around_import
 from .leading import Libraries
 
@@ -77,7 +77,7 @@ def watching(rank_variables: Container[str], libraries: Libraries, give_up: Give
 
 
 def what_a_fork_would_break(files_before: dict[int, str]) -> str:
-    """A fork loses threads and children, and all ranks would share an open file. A GPU's driver shows as one."""
+    """Names a child, a thread or an open file that an import has left, if any. A GPU's driver shows as a file."""
     if read_text(f"/proc/self/task/{os.getpid()}/children"):
         return "starts a process"
     if not _is_only_thread():

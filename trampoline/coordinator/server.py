@@ -1,0 +1,211 @@
+"""The coordinator's side of the rendezvous: it gathers the tasks, and keeps its listener for the whole job."""
+
+import os
+import socket
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+
+from ..errors import Aborted, LaunchError, log
+from ..protocol import handshake
+from ..protocol import messages as m
+from ..protocol.channel import Channel
+from ..protocol.connection import Connection
+from ..rendezvous import address_file
+from ..rendezvous.endpoint import Location
+from ..rendezvous.secret import Keyring
+from ..system import files, linux, network
+from ..system.loop import Loop
+from ..system.ranges import fold_hosts, name_ranks
+from .acceptor import Acceptor
+from .layout import assign_ranks, layout_warnings
+from .membership import Membership, pick
+
+_LATECOMERS = 10.0  # seconds for which a failed rendezvous still tells arriving tasks to abort
+_MAX_STRANGERS = 64  # connections that may wait for their handshake while the job runs
+_OWN_FILES = 32  # descriptors that the coordinator's task needs besides one for each task
+
+Assignments = dict[int, m.TaskAssignment]  # by member, in the order of the ranks
+
+
+class Server:
+    """Holds the job's members and their channels.
+
+    `failed` gets the error that ends the rendezvous, before any task is told to abort. `expected` counts the tasks on
+    each node, where the launcher says so.
+    """
+
+    def __init__(
+        self,
+        listener: socket.socket,
+        location: Location,
+        own: m.JoinRequest,
+        expected: Mapping[str, int],
+        failed: Callable[[LaunchError], None],
+    ) -> None:
+        self._listener = listener
+        self._location = location
+        self._expected = expected
+        self._failed = failed
+        self._keyring = Keyring(location.secret)
+        self._run = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
+        self._address = network.LOOPBACK  # this node's, as the first other node to connect has dialled it
+        self._loop = Loop()  # for the rendezvous alone
+        self._unplaced: set[Connection] = set()  # they have passed the handshake, and have yet to ask for a place
+        self._connections: dict[int, Connection] = {}
+        self._warned: set[str] = set()
+        self._error: LaunchError | None = None
+        self._aborted = 0  # how many tasks have been told of that error
+        self.membership = Membership(replace(own, address=network.LOOPBACK))
+        self.channels: dict[int, Channel] = {}  # by member, once all have come
+        self.assignments: Assignments = {}  # of the latest attempt
+
+    def gather(self, endpoint: m.Endpoint, timeout: float) -> Channel:
+        """Waits for every task, and sends each its first assignment. Returns the channel for this task's supervisor."""
+        acceptor = Acceptor(self._loop, self._listener, self._location, self._keyring, self._authenticated)
+        supervisors_end, own_end = map(Channel, socket.socketpair())
+        try:
+            self._begin(own_end, endpoint, timeout)
+            self._loop.run()
+            if not self._error:
+                self._assign_first()
+        finally:
+            acceptor.stop()
+            for connection in self._unplaced:
+                _turn_away(connection)
+            self._loop.close()
+            self._keyring.withdraw()
+            files.remove(*self._location.files)
+        if self._error:
+            raise Aborted(self._error.status)
+        if self._location.users_port:  # the program's rank 0 opens it next, as MASTER_PORT
+            self._listener.close()
+        self.channels = {member: connection.channel for member, connection in self._connections.items()}
+        self._connections = {}
+        for member, channel in self.channels.items():
+            if member != self.membership.own.id:
+                channel.send(self.assignments[member])
+        return supervisors_end
+
+    def assign(self, attempt: int) -> Assignments:
+        """Picks the members for an attempt, and gives them their ranks."""
+        members = pick(self.membership.present)
+        ids = [member.id for member in members]
+        requests = [member.request for member in members]
+        tasks = assign_ranks(requests, ids.index(self.membership.own.id), self._address, self._run, attempt)
+        if attempt == 0:
+            for warning in layout_warnings(requests, tasks):
+                log(f"warning: {warning}")
+        self.assignments = dict(zip(ids, tasks, strict=True))
+        return self.assignments
+
+    def keep_listening(self, loop: Loop) -> None:
+        """Goes on answering while the job runs. A task that comes now is told that there is no place for it."""
+
+        def admit(connection: Connection, _: handshake.Proof) -> None:
+            connection.hand_over(lambda _: _turn_away(connection), lambda _: None)
+            self._keyring.withdraw()
+
+        if self._listener.fileno() >= 0:
+            Acceptor(loop, self._listener, self._location, self._keyring, admit, _MAX_STRANGERS)
+
+    def close(self) -> None:
+        """Removes the files that late or denied tasks have caused."""
+        self._keyring.withdraw()
+
+    def _begin(self, own_end: Channel, endpoint: m.Endpoint, timeout: float) -> None:
+        own = self.membership.own
+        if self._location.hosts:  # the shared directory is only for tasks that cannot reach those
+            self._loop.after(address_file.LAST_RESORT, partial(address_file.write, self._location.files, endpoint))
+        self._loop.after(timeout, partial(self._time_out, timeout))
+        self._seat(own.id, own.request, Connection(self._loop, own_end, lambda _: None, lambda _: None))
+        limit, needed = linux.raise_file_limit(), own.request.size + _OWN_FILES
+        if own.request.error:
+            self._fail(LaunchError(own.request.error, status=own.request.status))
+        elif limit < needed:
+            cause = f"{own.request.size} tasks need {needed} open files on {own.request.node}"
+            self._fail(LaunchError(f"{cause}, whose hard limit is {limit}.", "raise the hard limit (ulimit -Hn)"))
+
+    def _authenticated(self, connection: Connection, proof: handshake.Proof) -> None:
+        if proof.protocol != handshake.PROTOCOL:
+            self._fail(handshake.release_mismatch(self.membership.own.request.node, "another node", proof.release))
+            self._abort(connection)
+            return
+        self._unplaced.add(connection)
+        connection.hand_over(partial(self._requested, connection), lambda _: self._unplaced.discard(connection))
+
+    def _requested(self, connection: Connection, request: m.Message) -> None:
+        self._unplaced.discard(connection)
+        if not (isinstance(request, m.JoinRequest) and 0 <= request.rank < request.size):
+            connection.close()
+            return
+        if error := self.membership.objection(request):
+            self._fail(error)
+        if self._error:
+            self._warn(request)
+            self._abort(connection)
+            return
+        member = self.membership.add(request)
+        if self._address == network.LOOPBACK and member.request.node != self.membership.own.request.node:
+            self._address = network.own_address(connection.channel.socket)
+        self._seat(member.id, member.request, connection)
+
+    def _seat(self, member: int, request: m.JoinRequest, connection: Connection) -> None:
+        """Keeps a new member's connection, and ends the wait if it was the last."""
+
+        def died(_: OSError) -> None:
+            self._fail(LaunchError(f"rank {request.rank} on {request.node} died during the rendezvous."))
+
+        connection.hand_over(lambda _: None, died)
+        self._connections[member] = connection
+        self._warn(request)
+        if self.membership.is_full:
+            self._loop.stop()
+
+    def _warn(self, request: m.JoinRequest) -> None:
+        for warning in request.warnings:
+            if warning not in self._warned:
+                self._warned.add(warning)
+                log(f"warning: {warning}")
+
+    def _assign_first(self) -> None:
+        try:
+            self.assign(attempt=0)
+        except LaunchError as error:
+            self._fail(error)
+
+    def _time_out(self, timeout: float) -> None:
+        requests = [member.request for member in self.membership.present]
+        missing = set(range(self.membership.own.request.size)) - {request.rank for request in requests}
+        counts = Counter(request.node for request in requests)
+        short = fold_hosts(node for node, count in self._expected.items() if counts[node] < count)
+        where = f" on {short}" if short else ""
+        cause = f"{name_ranks(missing)}{where} never came to the rendezvous within {timeout:g} s."
+        fix = "start the wrapper on every rank, and see their errors; on a slow cluster, raise --init-timeout"
+        self._fail(LaunchError(cause, fix))
+        self._loop.stop()
+
+    def _fail(self, error: LaunchError) -> None:
+        """Ends the rendezvous for all tasks. Only the first error counts."""
+        if self._error:
+            return
+        self._error = error
+        self._failed(error)
+        self._loop.after(_LATECOMERS, self._loop.stop)
+        for connection in self._connections.values():
+            self._abort(connection)
+
+    def _abort(self, connection: Connection) -> None:
+        assert self._error
+        connection.send(m.Abort(self._error.status))
+        connection.close()
+        self._aborted += 1
+        if self._aborted >= self.membership.own.request.size:
+            self._loop.stop()
+
+
+def _turn_away(connection: Connection) -> None:
+    connection.send(m.NoVacancy())
+    connection.close()

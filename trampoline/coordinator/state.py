@@ -1,0 +1,400 @@
+"""The job's state machine: a pure function from a state, an event and the time to a state and actions.
+
+One failure, from top to bottom:
+
+1. A task reports that a rank has ended with a non-zero status. That rank becomes a suspect (`_apply`).
+2. For a moment, more reports may come: the crash that broke its connection, or the signal that it answered. Then the
+   likeliest suspect is the root cause (`_judge_suspects`).
+3. The cause is announced, and every task is told to stop its ranks (`_fail`). supervisor/state.py does that.
+4. While any process is still saving, all tasks hear of it, and wait (`_relay_saving`).
+5. Once all ranks are gone, the next attempt begins, or the job is done (`_check_done`).
+
+    STARTING -> RUNNING -> DONE
+                   |-> DRAINING (a rank left in answer to a signal) -> DONE, or FAILING when the window closes
+                   |-> FAILING -> DONE, or REPLACED by the state of the next attempt
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+from ..options import Options
+from ..protocol import messages as m
+from ..system.signals import SCHEDULER_SIGNALS
+from .membership import MemberSet
+
+STALL_STATUS = 124  # as timeout(1)
+
+_DEBOUNCE = 0.25  # seconds in which the signal or the crash that explains an exit may still be reported
+_SECONDARY_DEBOUNCE = 1.5
+_SIGNAL_SPREAD = 5.0  # seconds in which a scheduler's signal reaches all nodes
+_SAVING_INTERVAL = 0.9  # seconds between two broadcasts about saves; the tasks look once a second
+_NOT_WORTH_A_RESTART = ("problem", "start-up", "lost", "vanished")  # these would only come again
+
+
+class Phase(Enum):
+    STARTING = auto()
+    RUNNING = auto()
+    DRAINING = auto()
+    FAILING = auto()
+    REPLACED = auto()
+    DONE = auto()
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """A rank that has ended with a non-zero status."""
+
+    member: int
+    rank: int
+    end: m.End
+    time: float
+
+
+@dataclass(frozen=True)
+class RootCause:
+    kind: str  # an End's, or "start-up" or "stall"
+    status: int
+    suspect: Suspect | None = None
+
+
+@dataclass(frozen=True)
+class Job:
+    """One attempt of the job. Each MemberSet has the tasks for which its name holds."""
+
+    options: Options
+    attempt: int
+    start_by: float
+    everyone: MemberSet
+    alive: MemberSet  # some rank of theirs has not exited
+    starting: MemberSet
+    uncleared: MemberSet  # some process of this attempt may be left there
+    begun: MemberSet = MemberSet()  # they have this attempt's assignment
+    idle: MemberSet = MemberSet()
+    finalizing: MemberSet = MemberSet()
+    phase: Phase = Phase.STARTING
+
+    # The scheduler's signal.
+    signalled: MemberSet = MemberSet()
+    window_end: float = 0  # of the latest signal; fixed while DRAINING
+    first_signal_exit: Suspect | None = None  # the first rank to leave with a non-zero status in answer to it
+    has_answered_signal: bool = False  # some rank has ended, with any status, while the job was signalled
+
+    # The search for the root cause.
+    suspects: tuple[Suspect, ...] = ()  # those not judged yet; only the first of each kind is kept
+    suspected: MemberSet = MemberSet()
+    has_clean_exit: bool = False
+    has_skipped_finalize: bool = False
+    is_collecting_stacks: bool = False
+    has_stacks: bool = False  # the ranks have been asked where they are, after a collective timed out
+    cause: RootCause | None = None
+
+    # The stop.
+    saving_relayed_at: float = -math.inf
+    has_explained_wait: bool = False
+    can_restart: bool = True  # no supervisor has left
+    will_restart: bool = False
+
+    @property
+    def status(self) -> int:
+        """The job's exit status so far."""
+        if self.cause:
+            return self.cause.status
+        return self.first_signal_exit.end.status if self.first_signal_exit else 0
+
+    @property
+    def is_signalled(self) -> bool:
+        """Whether a signal has come from the scheduler, which sends it to every task."""
+        return bool(self.signalled) and self.alive <= self.signalled and self.suspected <= self.signalled
+
+    def is_alive(self, member: int) -> bool:
+        return member in self.alive
+
+    def is_about_this_attempt(self, member: int, message: m.Message) -> bool:
+        """False for what a task has sent before it got this attempt's assignment. A signal holds for any attempt."""
+        return member in self.begun or isinstance(message, m.AttemptBegun | m.Signalled)
+
+
+# Events, besides the tasks' messages.
+
+
+@dataclass(frozen=True)
+class Tick:
+    """Time has passed."""
+
+
+@dataclass(frozen=True)
+class StacksCollected:
+    """The answer to CollectStacks."""
+
+
+# Actions.
+
+
+@dataclass(frozen=True)
+class Send:
+    message: m.Message
+    member: int | None = None  # None: to all
+
+
+@dataclass(frozen=True)
+class Announce:
+    """Print the summary."""
+
+    cause: RootCause
+    delay: float  # until the other ranks get SIGTERM
+
+
+@dataclass(frozen=True)
+class Log:
+    text: str
+
+
+@dataclass(frozen=True)
+class CollectStacks:
+    """Ask every rank where it is."""
+
+
+@dataclass(frozen=True)
+class BeginAttempt:
+    """Pick the members, send them their assignments, and go on with a new state."""
+
+    attempt: int
+
+
+@dataclass(frozen=True)
+class Finish:
+    """Save the report, and release all tasks."""
+
+
+Event = m.Message | Tick | StacksCollected
+Action = Send | Announce | Log | CollectStacks | BeginAttempt | Finish
+Transition = tuple[Job, list[Action]]
+
+
+def start(options: Options, members: Iterable[int], attempt: int, start_by: float) -> Job:
+    """The state in which an attempt begins. All its ranks must have reached the program at `start_by`."""
+    everyone = MemberSet.of(members)
+    return Job(options, attempt, start_by, everyone, alive=everyone, starting=everyone, uncleared=everyone)
+
+
+def step(job: Job, member: int, event: Event, now: float) -> Transition:
+    """`member` is the task that the event came from. The caller owes a Tick at `next_deadline`."""
+    if job.phase in (Phase.DONE, Phase.REPLACED):
+        return job, []
+    if job.signalled and now >= job.window_end and not job.first_signal_exit:
+        job = replace(job, signalled=MemberSet(), has_answered_signal=False)  # the job has survived the signal
+    job, actions = _apply(job, member, event, now)
+    for rule in (_judge_suspects, _check_deadlines, _check_stall, _check_finalize, _check_done):
+        job, more = rule(job, now)
+        actions += more
+    return job, actions
+
+
+def next_deadline(job: Job) -> float | None:
+    if job.phase in (Phase.FAILING, Phase.REPLACED, Phase.DONE):
+        return None
+    deadlines = []
+    if not job.is_collecting_stacks:
+        deadlines += [_judged_at(job, suspect) for suspect in job.suspects]
+    if job.signalled:
+        deadlines.append(job.window_end)
+    if job.phase is Phase.STARTING:
+        deadlines.append(job.start_by)
+    return min(deadlines, default=None)
+
+
+def _apply(job: Job, member: int, event: Event, now: float) -> Transition:
+    """Notes what the event says. The rules below draw the conclusions."""
+    match event:
+        case m.AttemptBegun(attempt) if attempt == job.attempt:
+            job = replace(job, begun=job.begun.plus(member))
+        case m.TaskStarted():
+            job = replace(job, starting=job.starting.minus(member))
+        case m.Signalled() if job.will_restart:
+            job = replace(job, will_restart=False)
+        case m.Signalled() if not job.first_signal_exit:
+            job = replace(job, signalled=job.signalled.plus(member), window_end=now + job.options.signal_window)
+        case m.RankEnded(rank, end) if end.status and not job.cause:
+            job = _add_suspect(job, Suspect(member, rank, end, now))
+        case m.RankEnded(_, end) if end.kind == "exit":
+            job = _note_clean_exit(job, member)
+        case m.Idle(True):
+            job = replace(job, idle=job.idle.plus(member))
+        case m.Idle(False):
+            job = replace(job, idle=job.idle.minus(member))
+        case m.Finalizing():
+            job = replace(job, finalizing=job.finalizing.plus(member))
+        case m.SkippedFinalize():
+            job = replace(job, has_skipped_finalize=True)
+        case m.Saving():
+            return _relay_saving(job, event, now)
+        case m.TaskExited(stays):
+            job = replace(job, alive=job.alive.minus(member), starting=job.starting.minus(member))
+            if not stays:
+                return replace(job, can_restart=False, will_restart=False), [Send(m.Release(), member)]
+        case m.Cleared():
+            job = replace(job, uncleared=job.uncleared.minus(member))
+        case StacksCollected():
+            job = replace(job, is_collecting_stacks=False, has_stacks=bool(job.suspects))
+            if _is_stalled(job):
+                return _fail(job, RootCause("stall", STALL_STATUS), now)
+    return job, []
+
+
+def _note_clean_exit(job: Job, member: int) -> Job:
+    if member in job.signalled and not job.has_answered_signal:
+        job = replace(job, has_answered_signal=True)
+    return job if job.has_clean_exit else replace(job, has_clean_exit=True)
+
+
+# The root cause.
+
+
+def _add_suspect(job: Job, suspect: Suspect) -> Job:
+    """A later suspect of the same kind could never be chosen, so the list stays short in a job of any size."""
+    job = replace(job, suspected=job.suspected.plus(suspect.member))
+    if any(_kind(other) == _kind(suspect) for other in job.suspects):
+        return job
+    return replace(job, suspects=(*job.suspects, suspect))
+
+
+def _may_answer_signal(end: m.End) -> bool:
+    """Whether a rank might end this way because of a signal. KeyboardInterrupt has SIGINT's status.
+
+    MPI_Abort is no answer: Slurm 26.05 sends the signal because of it.
+    """
+    if end.secondary or end.aborted:
+        return False
+    return end.kind in ("exit", "vanished") or end.status - 128 in SCHEDULER_SIGNALS
+
+
+def _priority(suspect: Suspect) -> tuple[bool, bool, bool]:
+    """The lowest is the likeliest cause: a death comes before an error, a timeout, and a broken connection."""
+    return suspect.end.secondary, suspect.end.timed_out, suspect.end.kind in ("exit", "exception", "problem")
+
+
+def _kind(suspect: Suspect) -> tuple[bool, ...]:
+    return *_priority(suspect), _may_answer_signal(suspect.end)
+
+
+def _judged_at(job: Job, suspect: Suspect) -> float:
+    """The time up to which a better explanation than this suspect may come."""
+    end = suspect.end
+    if end.secondary and job.alive:
+        if job.has_clean_exit:  # that may be what broke the connection
+            return suspect.time + _SECONDARY_DEBOUNCE
+        # A rank may close its group in a `finally`, and fail only long after its peers have noticed.
+        return suspect.time + max(_SECONDARY_DEBOUNCE, job.options.grace)
+    if _may_answer_signal(end) and suspect.member in job.signalled:
+        return suspect.time + _SIGNAL_SPREAD
+    has_crashed = end.kind == "signal" and not _may_answer_signal(end)
+    return suspect.time if has_crashed else suspect.time + _DEBOUNCE
+
+
+def _judge_suspects(job: Job, now: float) -> Transition:
+    """Blames the likeliest suspect, once any has waited its time."""
+    if job.suspects and (job.first_signal_exit or job.is_signalled):
+        job = _excuse_signal_exits(job)
+    if not any(now >= _judged_at(job, suspect) for suspect in job.suspects):
+        return job, []
+    suspect = min(job.suspects, key=_priority)
+    if suspect.end.timed_out and job.alive and not job.has_stacks:  # the rank that never came is to blame
+        return _collect_stacks(job)
+    return _blame(job, suspect, now)
+
+
+def _excuse_signal_exits(job: Job) -> Job:
+    """In a signalled job, a rank that leaves is no suspect, nor is one whose connection that breaks."""
+    answers = [one for one in job.suspects if _may_answer_signal(one.end)]
+    failures = tuple(one for one in job.suspects if not (one.end.secondary or one in answers))
+    if failures:
+        return replace(job, suspects=failures, first_signal_exit=job.first_signal_exit or next(iter(answers), None))
+    if not (answers or job.has_answered_signal):
+        return job
+    first = job.first_signal_exit or (answers or job.suspects)[0]
+    job = replace(job, phase=Phase.DRAINING, first_signal_exit=first, has_answered_signal=True)
+    return replace(job, suspects=(), suspected=MemberSet())
+
+
+def _check_deadlines(job: Job, now: float) -> Transition:
+    """Fails a job that is still starting at --init-timeout, or still draining at --signal-window."""
+    if job.phase is Phase.STARTING and not job.starting:
+        job = replace(job, phase=Phase.RUNNING)
+    if job.phase is Phase.STARTING and now >= job.start_by:
+        return _fail(job, RootCause("start-up", 1), now)
+    if job.first_signal_exit and not job.cause and job.alive and now >= job.window_end:
+        return _blame(job, job.first_signal_exit, now)
+    return job, []
+
+
+def _is_stalled(job: Job) -> bool:
+    return job.phase is Phase.RUNNING and bool(job.alive) and job.alive <= job.idle and not job.suspects
+
+
+def _check_stall(job: Job, now: float) -> Transition:
+    return _collect_stacks(job) if _is_stalled(job) else (job, [])
+
+
+def _collect_stacks(job: Job) -> Transition:
+    """Asks where the ranks are before any is stopped, unless that is under way."""
+    if job.is_collecting_stacks:
+        return job, []
+    return replace(job, is_collecting_stacks=True), [CollectStacks()]
+
+
+def _blame(job: Job, suspect: Suspect, now: float) -> Transition:
+    return _fail(job, RootCause(suspect.end.kind, suspect.end.status, suspect), now)
+
+
+# The stop.
+
+
+def _fail(job: Job, cause: RootCause, now: float) -> Transition:
+    """Announces the root cause, decides on a restart, and has all tasks stop their ranks."""
+    delay = job.options.grace
+    if cause.suspect and cause.suspect.end.secondary:  # the wait for a better cause was part of the grace
+        delay = max(0, delay - (now - cause.suspect.time))
+    if job.first_signal_exit:  # the others may still be saving
+        delay = max(delay, job.window_end - now)
+    will_restart = _should_restart(job, cause)
+    job = replace(job, phase=Phase.FAILING, cause=cause, suspects=(), suspected=MemberSet(), will_restart=will_restart)
+    return job, [Announce(cause, delay), Send(m.Stop(cause.status, delay, will_restart))]
+
+
+def _should_restart(job: Job, cause: RootCause) -> bool:
+    if job.signalled or not job.can_restart or job.attempt >= job.options.max_restarts:
+        return False
+    has_timed_out = cause.suspect is not None and cause.suspect.end.timed_out
+    return has_timed_out or cause.kind not in _NOT_WORTH_A_RESTART
+
+
+def _relay_saving(job: Job, saving: m.Saving, now: float) -> Transition:
+    """Tells all tasks that one is saving, and says once why the job is taking longer to stop."""
+    actions: list[Action] = []
+    if now >= job.saving_relayed_at + _SAVING_INTERVAL:
+        job = replace(job, saving_relayed_at=now)
+        actions.append(Send(saving))
+    if saving.is_holding_up and not job.has_explained_wait:
+        job = replace(job, has_explained_wait=True)
+        limit = f"{job.options.signal_window:g} s (--signal-window)"
+        actions.append(Log(f"{saving.what}, so no rank is stopped yet. This lasts for up to {limit}."))
+    return job, actions
+
+
+def _check_finalize(job: Job, now: float) -> Transition:
+    """Frees the ranks in MPI_Finalize. It is collective, so it cannot return once a rank has skipped it."""
+    if job.has_skipped_finalize and job.alive and job.alive <= job.finalizing:
+        return replace(job, finalizing=MemberSet()), [Send(m.AbandonFinalize())]
+    return job, []
+
+
+def _check_done(job: Job, now: float) -> Transition:
+    if job.alive or job.suspects:
+        return job, []
+    if not job.will_restart:
+        return replace(job, phase=Phase.DONE), [Finish()]
+    if job.uncleared:
+        return job, []
+    return replace(job, phase=Phase.REPLACED), [BeginAttempt(job.attempt + 1)]

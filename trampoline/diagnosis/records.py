@@ -1,0 +1,46 @@
+"""What is known of a rank, and of a failure."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ..protocol.messages import End, GroupState, TaskAssignment, Waits
+
+
+@dataclass(slots=True)
+class RankRecord:
+    """One rank in one attempt. coordinator/attempt.py keeps it up to date."""
+
+    rank: int
+    host: str
+    local_rank: int
+    node_rank: int
+    address: str
+    phase: str = "python"
+    hint: str = ""  # for the summary, if the rank dies in this phase
+    seconds: Mapping[str, float] = field(default_factory=dict)  # by phase
+    versions: dict[str, str] = field(default_factory=dict)  # by library
+    end: End | None = None
+    stderr: str = ""  # its last lines, if the console did not get them
+    groups: Sequence[GroupState] = ()
+    peak_memory_bytes: int | None = None
+    waits: Waits | None = None
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An attempt's root cause, as the report has it."""
+
+    kind: str  # an End's, or "start-up", "stall" or "timeout"
+    rank: int | None
+    host: str | None
+    status: int
+    summary: str
+
+
+def records_for(tasks: Iterable[TaskAssignment], end: End | None = None) -> list[RankRecord]:
+    """A new record for each rank of these tasks."""
+    return [
+        RankRecord(place.rank, task.node, place.local_rank, task.node_rank, task.address, end=end)
+        for task in tasks
+        for place in task.ranks
+    ]

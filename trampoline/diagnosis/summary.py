@@ -1,0 +1,139 @@
+"""The text that says why a job failed."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from ..options import Options
+from ..protocol.messages import End, Snapshot
+from ..system.ranges import fold_hosts, name_ranks
+from ..system.signals import signal_name
+from . import blame, stacks
+from .records import Failure, RankRecord
+
+PHASES = {
+    "python": "starting Python",
+    "mpi": "in MPI_Init",
+    "torch": "importing torch",
+    "store": "waiting for the others",
+    "group": "connecting the process group",
+}
+_MORE_MEMORY = "fix: ask the scheduler for more (--mem), or use fewer ranks or loader workers on a node"
+_WHOLE_TASK = "a likely cause is a lack of memory, for which the kernel can kill a whole task (memory.oom.group)."
+
+
+def describe(rank: int, host: str, end: End, hint: str, options: Options) -> str:
+    """Says how one rank has failed. `hint` is advice that depends on what the rank was doing."""
+    who = f"rank {rank} on {host}"
+    if end.kind == "problem":
+        return f"{who}: {end.detail}"
+    lines = [f"{who} failed first: {_how(end, options)}.", *_indented(end.detail.splitlines())]
+    if end.out_of_memory:
+        lines.append(_MORE_MEMORY)
+    elif hint:
+        lines.append(hint)
+    if end.kind == "vanished":
+        lines.append(_WHOLE_TASK)
+    return "\n".join(lines)
+
+
+def rank_failed(
+    rank: int,
+    ranks: Sequence[RankRecord],
+    snapshots: Mapping[int, Snapshot],
+    options: Options,
+    delay: float,
+    outlasted: bool,
+) -> Failure:
+    """The failure for a rank whose record has its end. After a timeout, it names the rank that never came instead.
+
+    `delay` is the time until the others get SIGTERM. `outlasted` says that the rank left in answer to a signal, and
+    that others ran on past the window.
+    """
+    record = ranks[rank]
+    end = record.end
+    assert end
+    if end.timed_out and (blamed := blame.timeout(rank, ranks, snapshots)):
+        text = "\n".join([blamed.text, *_stopping(ranks, options, delay)])
+        return Failure("timeout", blamed.rank, ranks[blamed.rank].host, end.status, text)
+    lines = [describe(rank, record.host, end, record.hint, options)]
+    if hidden := [line for line in record.stderr.splitlines() if line.strip() not in end.detail]:
+        lines += [f"the last lines of rank {rank}'s standard error:", *_indented(hidden)]
+    if end.secondary and (left := [other.rank for other in ranks if other.end == End("exit")]):
+        lines.append(f"{name_ranks(left)} had already ended with status 0, which may have broken the connection.")
+    if outlasted:
+        lines.append(f"it left after a signal, but others still ran {options.signal_window:g} s on (--signal-window).")
+    if end.kind != "problem":
+        lines += _stopping(ranks, options, delay)
+    return Failure(end.kind, rank, record.host, end.status, "\n".join(lines))
+
+
+def stalled(ranks: Sequence[RankRecord], snapshots: Mapping[int, Snapshot], options: Options, status: int) -> Failure:
+    where = stacks.of_living(ranks, snapshots)
+    text = f"no rank has completed a collective for {options.stall_timeout:g} s (--stall-timeout): {where}"
+    return Failure("stall", None, None, status, text)
+
+
+def late_start(ranks: Iterable[RankRecord], options: Options, status: int) -> Failure:
+    """Names the ranks that are still starting. Those furthest behind come first, since the others wait for them."""
+    groups = _group((record for record in ranks if not record.end), lambda record: record.phase)
+    lines = [f"start-up did not finish within {options.init_timeout:g} s:"]
+    lines += [f"  {_who(groups[phase])}: still {doing}" for phase, doing in PHASES.items() if phase in groups]
+    fix = "look at the ranks named first; on a slow cluster, raise --init-timeout"
+    if "mpi" in groups:
+        fix += "; if the program needs no MPI, pass --no-mpi-init"
+    return Failure("start-up", None, None, status, "\n".join([*lines, f"fix: {fix}"]))
+
+
+def restarting(failure: Failure, restart: int, options: Options) -> Failure:
+    """The failure, with a line that says that the job goes on."""
+    line = f"restarting all ranks (restart {restart} of {options.max_restarts})."
+    return replace(failure, summary=f"{failure.summary}\n{line}")
+
+
+def node_lost_too(node: str, options: Options) -> str:
+    """For a node that goes silent while a job is being stopped for another reason."""
+    return f"{node} is lost too: it has been silent on the network for {options.node_timeout:g} s (--node-timeout)."
+
+
+def version_warning(ranks: Sequence[RankRecord], library: str) -> str:
+    """Empty if all ranks that have loaded the library have the same version."""
+    groups = _group((record for record in ranks if library in record.versions), lambda record: record.versions[library])
+    if len(groups) < 2:
+        return ""
+    builds = "; ".join(f"{version} for {_who(group)}" for version, group in groups.items())
+    return f"warning: ranks run different {'MPI' if library == 'mpi' else library} versions: {builds}."
+
+
+def _how(end: End, options: Options) -> str:
+    if end.out_of_memory:
+        return f"it ran out of memory, and the kernel killed it ({end.out_of_memory})"
+    return {
+        "exit": f"it exited with status {end.status}",
+        "exception": "it raised an exception",
+        "signal": f"it was killed by {signal_name(end.status - 128)}",
+        "vanished": "its task exited with no status report, as after SIGKILL",
+        "lost": f"its node has been silent on the network for {options.node_timeout:g} s (--node-timeout)",
+    }[end.kind]
+
+
+def _stopping(ranks: Sequence[RankRecord], options: Options, delay: float) -> list[str]:
+    """The line that says when the others are stopped. There is none if no rank is in the program."""
+    if all(record.end or record.phase != "program" for record in ranks):
+        return []
+    flag = "--signal-window" if delay > options.grace else "--grace"
+    return [f"stopping the other ranks in {round(delay, 1):g} s ({flag})."]
+
+
+def _indented(lines: Iterable[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
+
+
+def _group(ranks: Iterable[RankRecord], key: Callable[[RankRecord], str]) -> dict[str, list[RankRecord]]:
+    groups: dict[str, list[RankRecord]] = {}
+    for record in ranks:
+        groups.setdefault(key(record), []).append(record)
+    return groups
+
+
+def _who(ranks: Sequence[RankRecord]) -> str:
+    return f"{name_ranks(record.rank for record in ranks)} on {fold_hosts(record.host for record in ranks)}"

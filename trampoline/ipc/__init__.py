@@ -1,1 +1,0 @@
-"""Messages between the project's processes, and the loop that waits for them."""

@@ -1,0 +1,1 @@
+"""The ranks' standard output and error, under --tee, --log-dir and the filters."""

@@ -1,0 +1,1 @@
+"""PMI, the socket protocol by which MPICH and its relatives start."""

@@ -1,0 +1,131 @@
+"""What /proc says of processes."""
+
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+
+from .files import read_text
+
+
+@dataclass(frozen=True)
+class Stat:
+    """Some fields of /proc/PID/stat."""
+
+    state: str  # "R" runs, "D" waits for a device, "T" is stopped, "t" is in a debugger, "Z" has exited
+    parent: int
+    group: int
+    has_terminal: bool
+    cpu_seconds: float
+    start_time: int  # in ticks since boot; with the pid, it names one process for good
+    resident_bytes: int
+
+    @property
+    def is_stopped(self) -> bool:
+        return self.state in ("T", "t")
+
+
+def stat(pid: int) -> Stat | None:
+    """None if there is no such process. It also takes a thread's id."""
+    fields = read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
+    if not fields:
+        return None
+    return Stat(
+        state=fields[0],
+        parent=int(fields[1]),
+        group=int(fields[2]),
+        has_terminal=fields[4] != "0",
+        cpu_seconds=(int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK"),
+        start_time=int(fields[19]),
+        resident_bytes=int(fields[21]) * os.sysconf("SC_PAGE_SIZE"),
+    )
+
+
+def is_running(pid: int) -> bool:
+    """Whether the process exists and has not exited."""
+    found = stat(pid)
+    return found is not None and found.state != "Z"
+
+
+def is_stopped(pid: int) -> bool:
+    found = stat(pid)
+    return found is not None and found.is_stopped
+
+
+def has_terminal() -> bool:
+    """Whether this process has a controlling terminal."""
+    own = stat(os.getpid())
+    return own is None or own.has_terminal
+
+
+def lineage(pid: int) -> list[int]:
+    """The process, its parent, and so on."""
+    found = []
+    while pid > 0 and (facts := stat(pid)):
+        found.append(pid)
+        pid = facts.parent
+    return found
+
+
+def descendants(pid: int) -> dict[int, Stat]:
+    """All processes below this one, each after its parent."""
+    stats: dict[int, Stat] = {}
+    children: dict[int, list[int]] = {}
+    for other in _numbers_in("/proc"):
+        if facts := stat(other):
+            stats[other] = facts
+            children.setdefault(facts.parent, []).append(other)
+    found = children.pop(pid, [])
+    for child in found:
+        found += children.pop(child, [])
+    return {child: stats[child] for child in found}
+
+
+def threads(pid: int) -> list[int]:
+    return _numbers_in(f"/proc/{pid}/task")
+
+
+def open_files(pid: int | str = "self") -> dict[int, str]:
+    """Each descriptor of a process, with the path of its file."""
+    files = {}
+    for fd in _numbers_in(f"/proc/{pid}/fd"):
+        with suppress(OSError):
+            files[fd] = os.readlink(f"/proc/{pid}/fd/{fd}")
+    return files
+
+
+def command_line(pid: int) -> tuple[str, ...]:
+    return _entries(f"/proc/{pid}/cmdline")
+
+
+def environment(pid: int) -> dict[str, str]:
+    """The variables that a process had at its last exec."""
+    pairs = (entry.partition("=") for entry in _entries(f"/proc/{pid}/environ"))
+    return {name: value for name, _, value in pairs}
+
+
+def pending_signals(pid: int) -> set[int]:
+    return _signal_set(pid, "ShdPnd")
+
+
+def caught_signals(pid: int) -> set[int]:
+    """Those for which the process has a handler."""
+    return _signal_set(pid, "SigCgt")
+
+
+def _signal_set(pid: int, field: str) -> set[int]:
+    found = re.search(rf"{field}:\s*(\w+)", read_text(f"/proc/{pid}/status"))
+    bits = int(found[1], 16) if found else 0
+    return {index + 1 for index in range(bits.bit_length()) if bits & (1 << index)}
+
+
+def _numbers_in(directory: str) -> list[int]:
+    with suppress(OSError):
+        return [int(name) for name in os.listdir(directory) if name.isdecimal()]
+    return []
+
+
+def _entries(path: str) -> tuple[str, ...]:
+    with suppress(OSError), open(path, "rb") as file:
+        return tuple(os.fsdecode(file.read()).split("\0"))
+    return ()
