@@ -4,7 +4,7 @@ JOBS ?= 3
 
 BIN := $(CURDIR)/.venv/bin
 
-.PHONY: demo test test-unit test-gpu test-platforms lint
+.PHONY: demo test test-full test-unit test-gpu test-platforms lint
 
 # gloo, because NCCL would need two GPUs.
 demo: .venv/installed
@@ -13,18 +13,22 @@ demo: .venv/installed
 test: .venv/installed-for-tests .envs/openmpi5/bin/mpirun
 	$(BIN)/pytest --numprocesses $(JOBS) $(PYTEST_ARGS)
 
+# Every case of every test, under every launcher. `make test` runs a part of each long matrix.
+test-full: .venv/installed-for-tests .envs/openmpi5/bin/mpirun
+	$(BIN)/pytest --numprocesses $(JOBS) --full $(PYTEST_ARGS)
+
 test-unit: .venv/installed-for-tests
 	$(BIN)/pytest tests/unit
 
 # On this machine's NVIDIA GPUs if it has any, and else on the stand-in.
 test-gpu: .venv/installed-for-tests .envs/stand-in/installed .envs/cuda-2.13/installed
 	$(if $(wildcard /dev/nvidiactl),-$(MAKE) .envs/ucc/bin/mpirun)
-	$(BIN)/pytest --numprocesses 2 tests/gpu $(PYTEST_ARGS)
+	$(BIN)/pytest --numprocesses 2 --full tests/gpu $(PYTEST_ARGS)
 
 # A platform that cannot be installed is skipped, and pytest says so.
 test-platforms: .venv/installed-for-tests
 	-$(MAKE) --keep-going $(PLATFORMS:%=.envs/%/installed)
-	$(BIN)/pytest --numprocesses 2 tests/platforms $(PYTEST_ARGS)
+	$(BIN)/pytest --numprocesses 2 --full tests/platforms $(PYTEST_ARGS)
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check .

@@ -4,6 +4,7 @@ Usage: python benchmarks/coordinator.py
 """
 
 import argparse
+import gc
 import multiprocessing
 import os
 import resource
@@ -11,19 +12,24 @@ import socket
 import subprocess
 import tempfile
 import time
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from trampoline.protocol import messages as m
-from trampoline.protocol.channel import Channel
-from trampoline.system.loop import Loop
-from trampoline.options import Options
-from trampoline.rendezvous import client
-from trampoline.system import network
-from trampoline.rendezvous.endpoint import Location
-from trampoline.coordinator.server import Server
 from trampoline.coordinator.driver import Coordinator
 from trampoline.coordinator.report import Report
+from trampoline.coordinator.server import Server
+from trampoline.launchers.identity import Identity
+from trampoline.options import Options
+from trampoline.protocol import messages as m
+from trampoline.protocol.channel import Channel
+from trampoline.protocol.connection import Connection
+from trampoline.rendezvous import client
+from trampoline.rendezvous.dialer import Dialer
+from trampoline.rendezvous.endpoint import Location
+from trampoline.rendezvous.secret import SecretSource, new_secret
+from trampoline.system import network
+from trampoline.system.loop import Loop
 
 PER_NODE = 8
 PER_PROCESS = 512
@@ -40,7 +46,10 @@ FORK = multiprocessing.get_context("fork")
 
 def request(task: int, tasks: int) -> m.JoinRequest:
     node, options = f"node{task:05}", Options().shared()
-    return m.JoinRequest(task, tasks, node, options=options, cpus="0-127", ports=(10001, 10000), nproc=PER_NODE)
+    ports = m.Ports(10001, 10000) if task == 0 else None
+    return m.JoinRequest(
+        task, tasks, node, options=options, address=network.LOOPBACK, cpus="0-127", ports=ports, nproc=PER_NODE
+    )
 
 
 def ranks_of(task: int) -> range:
@@ -51,12 +60,13 @@ def say_all(channel: Channel, task: int, signalled: bool) -> None:
     """What a supervisor sends in a job that ends well, or on the scheduler's SIGTERM with mixed endings."""
     ranks = ranks_of(task)
     messages: list[m.Message] = [
+        m.AttemptBegun(0),
         *(m.PhaseChanged(rank, phase, "", {phase: 1.0}) for phase in ("mpi", "program") for rank in ranks),
         m.TaskStarted(),
         *(m.Loaded(rank, "torch", "2") for rank in ranks),
         *(m.GroupUse(rank, "joins") for rank in ranks),
-        *[m.Signalled("SIGTERM")] * signalled,
-        *(m.RankEnded(rank, ENDS[rank % len(ENDS) * signalled]) for rank in ranks),
+        *([m.Signalled("SIGTERM")] if signalled else []),
+        *(m.RankEnded(rank, ENDS[rank % len(ENDS) if signalled else 0]) for rank in ranks),
         *(m.Usage(rank, 1 << 30, WAITS) for rank in ranks),
         m.TaskExited(stays=False),
     ]
@@ -71,11 +81,23 @@ def snapshots(task: int, number: int) -> bytes:
     return b"".join(map(m.encode, found))
 
 
+def ask_for_place(location: Location, task: int, tasks: int) -> Channel:
+    """As `client.join`, but without the wait for the assignment, so that one process can be many tasks."""
+    with closing(Dialer(location, TIMEOUT)) as dialer:
+        channel, greeting = next(dialer.greetings())
+    assert client.authenticate(channel, greeting, location.secret, TIMEOUT)
+    channel.send(request(task, tasks))
+    return channel
+
+
 def be_tasks(location: Location, mine: range, tasks: int, mode: str) -> None:
-    channels = {task: client.join(location, request(task, tasks), TIMEOUT) for task in mine}
+    channels = {task: ask_for_place(location, task, tasks) for task in mine}
     for task, channel in channels.items():
-        assert client.wait_for_assignment(channel).ranks[0].rank == task * PER_NODE
+        assignment = channel.receive_one()
+        assert isinstance(assignment, m.TaskAssignment) and assignment.ranks[0].rank == task * PER_NODE
     if mode == "status":  # real nodes would encode their answers on their own cores
+        for channel in channels.values():
+            channel.send(m.AttemptBegun(0))
         for answers in [{task: snapshots(task, number) for task in mine} for number in range(len(ASKS))]:
             for channel in channels.values():
                 assert isinstance(channel.receive_one(), m.SnapshotWanted)
@@ -92,12 +114,15 @@ def be_tasks(location: Location, mine: range, tasks: int, mode: str) -> None:
 
 def be_coordinator(location: Location, listener: socket.socket, tasks: int, mode: str) -> None:
     start, before = time.monotonic(), resource.getrusage(resource.RUSAGE_SELF)
-    ours, theirs = map(Channel, socket.socketpair())
-    members = Server(request(0, tasks), {}, TIMEOUT, print).gather(listener, location, m.Endpoint((), 0), theirs)
-    for member in members[1:]:
-        member.channel.send(member.assignment)
-    loop, report = Loop(), Report("simulation", tasks, time.time(), None)
-    Coordinator(loop, Options(), report, members, print).start(watched=True)
+    gc.disable()  # as in the wrapper, until the supervisor's loop runs
+    server = Server(listener, location, request(0, tasks), {}, print)
+    ours = server.gather(m.Endpoint((), 0), TIMEOUT)
+    rendezvous = time.process_time()
+    gc.freeze()
+    gc.enable()
+    loop, report = Loop(), Report(Identity("simulation", "node00000", 0, tasks), "train.py", time.time(), None)
+    Coordinator(loop, Options(), report, server, print).start(is_watched=True)
+    ours.send(m.AttemptBegun(0))
 
     def received(message: m.Message) -> None:
         if isinstance(message, m.Release):
@@ -107,14 +132,15 @@ def be_coordinator(location: Location, listener: socket.socket, tasks: int, mode
             if message.round == len(ASKS) - 1:
                 loop.after(5, lambda: say_all(ours, 0, False))
 
-    loop.listen(ours, received, print)
+    Connection(loop, ours, received, print)
     if mode != "status":
         say_all(ours, 0, mode == "signalled")
     loop.run()
     assert all(record.end for record in report.ranks)
     wall, cpu = time.monotonic() - start, time.process_time()
     grown = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before.ru_maxrss) / 1024
-    print(f"{tasks:6}{wall:8.1f}{cpu:7.2f}{grown:7.1f}{cpu / tasks * 1e3:9.2f}{grown * 1024 / tasks:10.1f}", flush=True)
+    print(f"{tasks:6}{rendezvous:12.2f}{rendezvous / tasks * 1e3:9.2f}", end="")
+    print(f"{cpu:11.2f}{cpu / tasks * 1e3:9.2f}{wall:8.1f}{grown:7.1f}{grown * 1024 / tasks:10.1f}", flush=True)
 
 
 def ask(tasks: int) -> None:
@@ -131,6 +157,7 @@ def ask(tasks: int) -> None:
 def simulate(tasks: int, mode: str) -> None:
     with network.listen(0, private=True) as listener:
         location = Location(os.urandom(12).hex(), False, (network.port_of(listener),), (network.LOOPBACK,))
+        location = replace(location, secret=SecretSource(new_secret()), is_direct=True)
         own = replace(location, is_coordinator=True)
         processes = [FORK.Process(target=be_coordinator, args=(own, listener, tasks, mode))]
         processes[0].start()
@@ -154,7 +181,7 @@ def main() -> None:
     args = parser.parse_args()
 
     resource.setrlimit(resource.RLIMIT_NOFILE, (OPEN_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
-    print(" nodes  wall s  CPU s    MiB  ms/node  KiB/node", flush=True)
+    print(" nodes  rendezvous  ms/node  whole job  ms/node  wall s    MiB  KiB/node  (seconds of CPU time)", flush=True)
     for tasks in args.nodes:
         with tempfile.TemporaryDirectory() as os.environ["HOME"]:
             simulate(tasks, args.mode)

@@ -1,4 +1,4 @@
-"""Many jobs in mixed layouts, with random faults and signals. Any wrong outcome, hang, lost save or leftover counts.
+"""Many jobs in mixed layouts, with random faults and signals. Any wrong outcome, hang, lost byte or leftover counts.
 
 Usage: CGROUP=1 slurm/cluster -N 3 python benchmarks/soak.py
 """
@@ -7,6 +7,7 @@ import argparse
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import tempfile
@@ -28,9 +29,15 @@ LAUNCHERS = {  # each with its number of ranks
     "srun -N2 --ntasks-per-node=1 trampoline --nproc-per-node 2": 4,
     "mpiexec -n 3 trampoline": 3,
 }
-FAULTS = {"exception": 1, "exit": 3, "segfault": 139, "kill": 137}
-SIGNALS = {"save": "USR1", "cancel": "TERM", "survive": "USR1"}
-OPTIONS = ("", "--stall-timeout=10m", "--bind=cores", "--rdzv-backend=file", "--max-restarts=1")
+FAULTS = {"exception": 1, "exit": 3, "segfault": 139, "kill": 137, "abort": 5, "own-save": 1, "peers-save": 1}
+SIGNALS = {"save": "USR1", "cancel": "TERM", "survive": "USR1", "no-witness": "USR1"}
+OPTIONS = (
+    *("", "--stall-timeout=10m", "--bind=cores", "--rdzv-backend=file"),
+    *("--max-restarts=1", "--tee=3", "--max-restarts=1 --tee=3"),
+)
+# A child that the task has had since before its exec. It lives as long as the task.
+SIDECAR = '(while [ -e /proc/$$ ]; do sleep 0.2; done) <&- >&- 2>&- & echo $! >sidecar-$$; exec "$@"'
+LINES, SAVE_BYTES = 200, 12  # as in soak_job.py
 LIMIT = 300  # seconds for one job
 
 
@@ -47,13 +54,20 @@ class Case:
 def draw(dice: random.Random) -> Case:
     launcher = dice.choice([*LAUNCHERS])
     options = dice.choice(OPTIONS)
-    scenario = dice.choice([*FAULTS, *SIGNALS, "healthy", "healthy", "save"])
+    scenarios = [*FAULTS, *SIGNALS, "healthy", "healthy", "asked"]
+    if not ("pmi2" in launcher or "nproc" in launcher or "restarts" in options):  # else the supervisor has no PMI
+        scenarios.remove("abort")
+    scenario = dice.choice(scenarios)
     actor, pause = dice.randrange(LAUNCHERS[launcher]), round(dice.random() ** 2, 2)
     return Case(launcher, options, scenario, actor, pause, uses_torch=dice.random() < 0.25)
 
 
 def run(case: Case, directory: Path) -> subprocess.CompletedProcess[str]:
-    words = f"{case.launcher} {case.options} --grace=1 --report=run.json".split()
+    words = f"{case.launcher} {case.options} --grace=1 --kill-after=2 --report=run.json".split()
+    if "restarts" in case.options and case.scenario in FAULTS:
+        words.insert(words.index("trampoline"), str(directory / "sidecar.sh"))
+        (directory / "sidecar.sh").write_text(f"#!/bin/sh\n{SIDECAR}\n")
+        (directory / "sidecar.sh").chmod(0o755)
     command = [*words, sys.executable, JOB, case.scenario, str(case.actor), str(case.pause)]
     if case.uses_torch:
         command.append("--torch")
@@ -85,9 +99,9 @@ def leftovers(directory: Path) -> list[str]:
 
 
 def mistakes(case: Case) -> list[str]:
-    blamed = [case.actor] * (case.scenario in FAULTS)
+    blamed = [case.actor] if case.scenario in FAULTS else []
     outcome, status, line = "ok", 0, "done"
-    if case.scenario in ("save", "cancel"):
+    if case.scenario in ("save", "cancel", "no-witness"):
         outcome, status, line = "signalled", 99, "saved after 1"
     elif case.scenario == "survive":
         outcome = "signalled"  # its ranks end within the window
@@ -97,17 +111,23 @@ def mistakes(case: Case) -> list[str]:
         result, report = run(case, Path(name)), Path(name, "run.json")
         record = json.loads(report.read_text()) if report.exists() else {"outcome": None, "attempts": []}
         lines = [f"{line} {rank}" for rank in range(LAUNCHERS[case.launcher]) if line]
+        printed = re.sub(r"(?m)^\[default\d+\]:", "", result.stdout).splitlines()
+        last_words = sorted(text for text in printed if text.startswith(("done", "save")))
+        chatter = [f"line {index} {rank}" for rank in range(LAUNCHERS[case.launcher]) for index in range(LINES)]
+        checkpoints = [path.read_text() for path in Path(name).glob("checkpoint")]
         checks = {
             f"status {result.returncode}": result.returncode == status,
             f"outcome {record['outcome']}": record["outcome"] == outcome,
             "blame": [one["failure"]["rank"] for one in record["attempts"] if one["failure"]] == blamed,
-            f"printed {result.stdout!r}": sorted(x for x in result.stdout.splitlines() if x[:4] in ("done", "save"))
-            == lines,
+            f"printed {last_words}": last_words == lines,
+            "lost lines": sorted(text for text in printed if text.startswith("line")) == sorted(chatter),
+            f"saved {checkpoints}": checkpoints == (["x" * SAVE_BYTES] if case.scenario.endswith("-save") else []),
+            "internal error": "internal error" not in result.stderr,
             "summaries": result.stderr.count("failed first") == len(blamed),
-            "words": bool(blamed) or "trampoline:" not in result.stderr,
+            "words": bool(blamed) or case.scenario == "asked" or "trampoline:" not in result.stderr,
         }
         found = [what for what, is_right in checks.items() if not is_right] + leftovers(Path(name))
-        return found + [f"said {result.stderr!r}"] * bool(found)
+        return [*found, f"said {result.stderr!r}"] if found else []
 
 
 def main() -> None:

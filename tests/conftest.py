@@ -3,13 +3,54 @@ import re
 import shutil
 import subprocess
 import sys
+import zlib
 
 import pytest
 from harness import NO_GPU, TRAIN, Job
 
+SITES = ("mpiexec", "linuxproc", "cgroup")
+IS_ROOT = os.geteuid() == 0
+
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
+    parser.addoption("--full", action="store_true", help="run every case of every test, under every launcher")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "full: the test runs only under --full")
+    config.addinivalue_line("markers", "sample(count): without --full, only that many of its cases run")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        tests = {}
+        for item in items:
+            tests.setdefault(item.function, []).append(item)
+        kept = {item for cases in tests.values() for item in quick_cases(cases)}
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = [item for item in items if item in kept]
+    if hasattr(config, "workerinput"):  # so that tests which mostly wait run beside those that compute
+        items.sort(key=shuffled)
+
+
+def shuffled(item):
+    """An order that looks random, and is the same in every run."""
+    return zlib.crc32(item.nodeid.encode())
+
+
+def quick_cases(items):
+    """Those of one test's cases that run without --full. One that can run at several sites runs at one of them."""
+    by_case = {}
+    for item in sorted(items, key=shuffled):
+        params = dict(item.callspec.params) if hasattr(item, "callspec") else {}
+        site = params.pop("site", None) or params.pop("slurm", None)
+        if not item.get_closest_marker("full") and (
+            IS_ROOT or site in (None, "mpiexec") or "slurm" in item.fixturenames
+        ):
+            by_case.setdefault(repr(params), item)
+    sample = items[0].get_closest_marker("sample")
+    return list(by_case.values())[: sample.args[0] if sample else None]
 
 
 @pytest.hookimpl(wrapper=True)
@@ -28,7 +69,7 @@ def job(tmp_path):
 
 @pytest.fixture
 def cluster(tmp_path):
-    """Runs each shell script on the login host of a new Slurm cluster."""
+    """Runs each shell script on the login host of a Slurm cluster."""
     return on_cluster(tmp_path, "linuxproc")
 
 
@@ -37,13 +78,13 @@ def cgroups(tmp_path):
     return on_cluster(tmp_path, "cgroup")
 
 
-@pytest.fixture(params=["linuxproc", "cgroup"])
+@pytest.fixture(params=SITES[1:])
 def slurm(request, tmp_path):
     """The cluster under each of Slurm's process trackers."""
     return on_cluster(tmp_path, request.param)
 
 
-@pytest.fixture(params=["mpiexec", "linuxproc", "cgroup"])
+@pytest.fixture(params=SITES)
 def site(request, tmp_path):
     """This host, and then the cluster under each tracker."""
     return Job(tmp_path) if request.param == "mpiexec" else on_cluster(tmp_path, request.param)
@@ -53,7 +94,7 @@ def on_cluster(directory, tracker):
     path = os.environ["PATH"] + ":/usr/sbin"
     if missing := [name for name in ("slurmd", "slurmctld", "srun", "ip", "ps") if not shutil.which(name, path=path)]:
         pytest.skip(f"the test cluster needs {', '.join(missing)}")
-    if os.geteuid():
+    if not IS_ROOT:
         pytest.skip("the test cluster needs root")
     if tracker == "cgroup" and not os.path.isdir("/sys/fs/cgroup/freezer"):
         pytest.skip("the test cluster's cgroup tracking needs cgroup v1")

@@ -16,11 +16,13 @@ from pathlib import Path
 
 import psutil
 import pytest
+import shared_cluster
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
 TRAIN = ROOT / "examples" / "train.py"
 PROGRAMS = ROOT / "tests" / "programs"
+SYSTEM_PATH = "/usr/bin:/bin:/usr/sbin"
 BARE = "trampoline --no-dist-init --no-mpi-init"
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}  # only the tests in gpu/ use one
 HAS_REAL_GPU = os.path.exists("/dev/nvidiactl")
@@ -89,6 +91,7 @@ class Job:
     def __init__(self, directory, nodes=0, cgroup=False):
         self.directory, self.nodes = directory, nodes
         self.bin, self.gpus = BIN, NO_GPU
+        self.is_shared = True  # whether a script that leaves the cluster as it was may run on a used one
         self.tracker = {"CGROUP": "1"} if cgroup else {}
         self.launch, self.pmi = ("srun -N2 -n3", "--mpi=pmi2") if nodes else ("mpiexec -n 3", "")
         self.hosts = ["n01", "n01", "n02"] if nodes else [socket.gethostname()] * 3
@@ -126,7 +129,7 @@ class Job:
 
     def run(self, script, timeout=90, nodes=None, **variables):
         env = {
-            "PATH": f"{self.bin}:/usr/bin:/bin:/usr/sbin",
+            "PATH": f"{self.bin}:{SYSTEM_PATH}",
             "HOME": str(self.directory),
             "LANG": "C.UTF-8",
             **self.gpus,
@@ -136,11 +139,31 @@ class Job:
             **variables,
         }
         script = SHELL_KIT + textwrap.dedent(script)
-        command = ["bash", "-c", script]
-        if self.nodes:
-            (self.directory / "script.sh").write_text(script)
-            inside = f"bash script.sh; status=$?; {LEFTOVERS}exit $status"
-            command = [ROOT / "slurm" / "cluster", "-N", str(nodes or self.nodes), "bash", "-c", inside]
+        if not self.nodes:
+            result = self._execute(["bash", "-c", script], env, timeout)
+            assert not self._leftovers(), result.err
+            return result
+        (self.directory / "script.sh").write_text(script)
+        start, shared = [ROOT / "slurm" / "cluster", "-N", str(nodes or self.nodes)], None
+        if self.is_shared and not (
+            nodes or shared_cluster.NEEDS_OWN.search(script) or shared_cluster.SETTINGS & {*env}
+        ):
+            shared = shared_cluster.take(start, self.tracker, SYSTEM_PATH)
+            start, env = shared.enter(self.directory, env)
+        try:
+            result = self._execute(
+                [*start, "bash", "-c", f"bash script.sh; status=$?; {LEFTOVERS}exit $status"], env, timeout
+            )
+            assert not self.read("leftovers"), result.err
+        except BaseException:
+            if shared:
+                shared.stop()
+            raise
+        if shared:
+            shared_cluster.give_back(shared, self.tracker)
+        return result
+
+    def _execute(self, command, env, timeout):
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         with subprocess.Popen(
             command, cwd=self.directory, env=env, text=True, start_new_session=True, **pipes
@@ -151,9 +174,15 @@ class Job:
                 os.killpg(process.pid, signal.SIGKILL)
                 output = (late.stdout or b"") + (late.stderr or b"")
                 raise AssertionError(f"still running after {timeout} s\n{output.decode()}") from None
-        assert not (self.read("leftovers") if self.nodes else self._leftovers()), err
+        self._check_for_internal_errors(out + err)
         assert not list(self.directory.glob(".trampoline*"))
         return Result(process.returncode, out, CHATTER.sub("", err))
+
+    def _check_for_internal_errors(self, output):
+        """The supervisor survives a fault of its own, and says so. A script may have sent that to a file."""
+        files = [path for path in self.directory.iterdir() if path.is_file() and path.stat().st_size < 1 << 20]
+        for text in (output, *(path.read_text(errors="replace") for path in files)):
+            assert "trampoline: internal error" not in text, text
 
     def _leftovers(self):
         for _ in range(250):

@@ -20,6 +20,7 @@ def srun(cluster, name, rest, **variables):
         ("ucc", "ucc", ""),
     ],
 )
+@pytest.mark.sample(3)
 def test_conformance(cluster, name, backend, more):
     check_conformance(lambda command: srun(cluster, name, f"--backend {backend} {more} -- {command}"), backend, "cpu")
 
@@ -43,6 +44,7 @@ def test_uccs_own_trace(cluster, backend):
     "name, variables",
     [("mpich", {}), ("openmpi5", {}), ("ucc", {"OMPI_MCA_coll": "^ucc"}), ("ucc", {"OMPI_MCA_coll_ucc_enable": "0"})],
 )
+@pytest.mark.sample(2)
 def test_ucc_never_falls_back(cluster, name, variables):
     cluster.program(f"{TORCH}dist.barrier(); show()")
     assert srun(cluster, name, "--backend ucc python p.py", **variables).refused("UCC").rows == []
@@ -56,6 +58,7 @@ def test_ucc_that_fails_to_start(cluster):
 @pytest.mark.parametrize(
     "name, backend, flags", [("mpich", "mpi", ""), ("openmpi5", "mpi", "--no-dist-init"), ("ucc", "ucc", "")]
 )
+@pytest.mark.sample(1)
 def test_own_store_on_master_port(cluster, name, backend, flags):
     """In the manner of PARAM-Comms."""
     cluster.program(f"""{TORCH}
@@ -69,6 +72,7 @@ dist.barrier(dist.new_group(range(size), backend="{backend}"))
 
 
 @pytest.mark.parametrize("name, backend", [("mpich", "mpi"), ("ucc", "ucc")])
+@pytest.mark.sample(1)
 def test_a_subgroup_beside_gloo(cluster, name, backend):
     cluster.program(f"""{TORCH}
 group, total = dist.new_group([0, 2], backend="{backend}"), torch.tensor([RANK + 1])
@@ -91,6 +95,7 @@ if RANK != 1:
         (SMDDP, "smddp", "", True),
     ],
 )
+@pytest.mark.sample(3)
 def test_backends_that_register_on_import(cluster, module, backend, flags, asks):
     cluster.write(module, plugin(backend))
     cluster.program(TORCH + f"dist.init_process_group('{backend}')" * asks + ALL_REDUCE)
@@ -110,6 +115,7 @@ def test_backends_that_register_on_import(cluster, module, backend, flags, asks)
         ("torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))", False),
     ],
 )
+@pytest.mark.sample(3)
 def test_ranks_with_different_defaults(cluster, use, works):
     """As when one node lacks a GPU. That stops only a program that uses the default."""
     cluster.write(SMDDP, plugin("smddp"))

@@ -47,6 +47,7 @@ def test_lightning_under_plain_srun(cluster):
 
 
 @pytest.mark.parametrize("command", ["python", "env python"])
+@pytest.mark.sample(1)
 def test_lightning_keeps_its_checkpoint_and_requeue(cluster, command):
     cluster.program(LIGHTNING)
     cluster.run(

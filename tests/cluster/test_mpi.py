@@ -14,6 +14,7 @@ pairs = pytest.mark.parametrize("name, plugin", [(n, p) for n in LIBRARIES for p
 
 
 @pairs
+@pytest.mark.sample(3)
 def test_torch_only_program(cluster, name, plugin):
     cluster.program(f"{ALL_REDUCE}assert ('mpi4py.MPI' in sys.modules) == {plugin == SRUN_MPI[name]}")
     result = cluster.run(f"srun -N2 -n2 --mpi={plugin} {RUN}", **library(name).env)
@@ -80,6 +81,7 @@ def test_a_misfit_is_not_swallowed(cluster):
 
 
 @pytest.mark.parametrize("plugin, name", [("none", "mpich"), ("pmi2", "mpich"), ("pmix", "openmpi5")])
+@pytest.mark.sample(1)
 def test_two_wrapper_calls_in_one_task(cluster, plugin, name):
     cluster.program(ALL_REDUCE)
     result = cluster.run(f"srun -N2 -n2 --mpi={plugin} bash -c '{RUN} && {RUN}'", **library(name).env)
@@ -91,6 +93,7 @@ def test_two_wrapper_calls_in_one_task(cluster, plugin, name):
 
 @pytest.mark.parametrize("name", LIBRARIES)
 @pytest.mark.parametrize("leave", ["os._exit(0)", "os.execvp('true', ['true'])"])
+@pytest.mark.sample(3)
 def test_a_rank_leaves_abruptly_while_rank_0_saves(cluster, name, leave):
     cluster.program(f"""
         if RANK:

@@ -19,6 +19,7 @@ def srun(cluster, name, ranks, rest, timeout=400):
 
 
 @pytest.mark.parametrize("name, flags", GROUPS)
+@pytest.mark.sample(1)
 def test_random_calls(cluster, name, flags):
     cluster.use("differential")
     calls = int(os.environ.get("LONG", 240))
@@ -28,12 +29,14 @@ def test_random_calls(cluster, name, flags):
 
 
 @pytest.mark.parametrize("name, flags", GROUPS[:4])
+@pytest.mark.sample(1)
 def test_odd_calls(cluster, name, flags):
     cluster.use("odd_calls")
     ways = "threads conjugates short_forms wrong_calls progress_in_the_background waiting_takes_no_core timeouts"
     assert srun(cluster, name, 2, f"{flags} python p.py {ways}").quiet().column("right") == [True, True]
 
 
+@pytest.mark.full
 def test_memory_stays_flat(job):
     job.use("odd_calls")
     assert (
@@ -41,6 +44,7 @@ def test_memory_stays_flat(job):
     )
 
 
+@pytest.mark.full
 def test_torchs_features_give_gloos_numbers(cluster):
     def numbers(backend):
         paths = sorted(cluster.directory.glob(f"{backend}-*.txt"))

@@ -16,6 +16,7 @@ ports = locate(Identity("slurm", "n01", 0, 2, key="1 0 "), Options(), None, []).
 
 @pytest.mark.parametrize("fault", ["LOOPBACK_HOSTNAME", "DEAD_NIC", "UNLISTED_NODES"])
 @pytest.mark.parametrize("launcher", ["srun", "mpirun"])
+@pytest.mark.sample(3)
 def test_two_nodes_train(cluster, fault, launcher):
     cluster.program(ALL_REDUCE)
     start = "srun -N2 -n3" if launcher == "srun" else library("mpich").over_rsh
@@ -50,6 +51,7 @@ def test_four_steps_at_once(cluster):
 
 
 def test_other_programs_on_the_first_ports(cluster):
+    cluster.is_shared = False
     cluster.program(f"""{PORTS}
 import socket
 silent, rude, foreign = (socket.create_server(("", port)) for port in ports[:3])
@@ -69,6 +71,7 @@ while True:
 
 def test_unauthenticated_connections(cluster):
     """They come while the coordinator waits for rank 1, and stay connected until the job is over."""
+    cluster.is_shared = False
     cluster.write(
         "others.py",
         f"""{PORTS}
@@ -79,7 +82,7 @@ def call():
         with contextlib.suppress(ConnectionRefusedError):
             return socket.create_connection(("n01", ports[0]))
         time.sleep(0.02)
-hello = {{"type": "hello", "key": "another job", "hello": {{"rank": 1, "size": 2, "node": "n03"}}}}
+hello = {{"type": "JoinRequest", "rank": 1, "size": 2, "node": "n03"}}
 held = [call() for _ in range(600)]
 for text in (os.urandom(5000), b"x" * 10_000_000, b"[" * 20000 + b"\\n", b"7\\n", json.dumps(hello).encode() + b"\\n"):
     held.append(call())
@@ -103,6 +106,7 @@ wait_for("over")
 
 
 @pytest.mark.parametrize("backend", ["static", "c10d"])
+@pytest.mark.sample(1)
 def test_endpoint_by_a_nodes_second_name(cluster, backend):
     cluster.program(ALL_REDUCE)
     result = cluster.run(f"srun -N2 -n2 trampoline --rdzv-backend {backend} --rdzv-endpoint n01i:29400 -- python p.py")
@@ -110,6 +114,7 @@ def test_endpoint_by_a_nodes_second_name(cluster, backend):
 
 
 @pytest.mark.parametrize("flags", ["", "--no-dist-init", "--rdzv-backend c10d"])
+@pytest.mark.sample(1)
 def test_ipv6_endpoint(cluster, flags):
     cluster.program(ALL_REDUCE)
     result = cluster.run(f"srun -N1 -n2 trampoline {flags} --rdzv-endpoint [::1]:29400 -- python p.py")

@@ -33,6 +33,7 @@ def program(cluster):
 
 
 @pytest.mark.parametrize("flags", ["--rdzv-backend static", "--no-dist-init"])
+@pytest.mark.sample(1)
 def test_static(cluster, flags):
     command = f"trampoline {flags} --rdzv_endpoint n01:29500 --rank $rank --world-size 3 -- python p.py"
     result = cluster.run(by_hand(command)).quiet()
@@ -46,6 +47,7 @@ def test_ranks_from_plain_variables(cluster):
 
 
 @pytest.mark.parametrize("command", ["python p.py", "env python p.py"])
+@pytest.mark.sample(1)
 def test_c10d_assigns_ranks(cluster, command):
     options = "--rdzv-backend c10d --rdzv-endpoint n02:29400 --rdzv-id run7 --world-size 3 --rdzv-conf join_timeout=90"
     result = cluster.run(by_hand(f"trampoline {options} -- {command}")).ok()
@@ -59,6 +61,7 @@ def test_c10d_keeps_a_launchers_ranks(cluster):
     assert result.variable("SLURM_PROCID") == ["0", "1", "2"]
 
 
+@pytest.mark.full
 def test_c10d_under_mpirun(cluster):
     check(cluster.run(f"{library('mpich').over_rsh} trampoline --rdzv-backend c10d python p.py").quiet())
 
@@ -68,6 +71,7 @@ def test_c10d_that_stays_short_of_ranks(cluster):
     cluster.run(command).refused("did not gather 2 ranks within 5 s")
 
 
+@pytest.mark.full
 def test_etcd(cluster):
     if not shutil.which("etcd"):
         pytest.skip("etcd is not installed")
@@ -91,6 +95,7 @@ def test_an_unknown_rendezvous(cluster):
 
 
 @pytest.mark.parametrize("name", LIBRARIES)
+@pytest.mark.sample(1)
 def test_mpi_needs_no_shared_directory(cluster, name):
     mpi = library(name)
     command = f"env {NOT_SHARED} trampoline --rdzv-backend mpi python $PWD/p.py"
@@ -104,7 +109,7 @@ def test_mpi_under_srun_is_watched(cluster):
 
 
 def test_an_endpoint_needs_no_shared_directory(cluster):
-    start = f"{library('mpich').over_rsh} env {NOT_SHARED} trampoline"
+    start = f"{library('mpich').over_rsh} env {NOT_SHARED} TRAMPOLINE_SECRET=word trampoline"
     check(cluster.run(f"{start} --rdzv-endpoint n01 python $PWD/p.py").quiet())
     assert "cannot post rank 0's address" in cluster.run(f"{start} --init-timeout 3 true").said
 
@@ -136,6 +141,7 @@ def test_file_under_srun(cluster):
         ("--rdzv-backend c10d --rdzv-endpoint n01:29400 --rdzv-id 5", ""),
     ],
 )
+@pytest.mark.sample(1)
 def test_torchrun_as_the_outer_launcher(cluster, rendezvous, flags):
     torchrun = f"torchrun --nnodes 2 --nproc-per-node $((SLURM_NODEID + 1)) {rendezvous} --no-python"
     result = cluster.run(f"srun -N2 -n2 --mpi=pmi2 bash -c '{torchrun} trampoline {flags} -- python p.py'", 240).ok()

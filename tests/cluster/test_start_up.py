@@ -27,6 +27,7 @@ def test_a_program_sees_what_it_sees_under_torchrun(cluster):
     assert [row["total"] for row in check_as_under_torchrun(cluster, "gloo")] == [3, 3]
 
 
+@pytest.mark.sample(1)
 def test_a_stored_answer(launch):
     result = launch(f"""import sys
 {TORCH}on = dist.is_initialized()
@@ -37,6 +38,7 @@ show(place=[dist.get_rank(), dist.get_world_size()] if on else [0, 1])
     assert result.quiet().column("place") == [[0, 2], [1, 2]]
 
 
+@pytest.mark.sample(1)
 def test_a_guarded_init_in_another_module(cluster, launch):
     init = "dist.init_process_group(timeout=datetime.timedelta(hours=2))"
     cluster.write("utils.py", f"import datetime\n{TORCH}def setup():\n    {init}")
@@ -44,11 +46,13 @@ def test_a_guarded_init_in_another_module(cluster, launch):
     assert result.quiet().column("timeout") == [7200] * 2
 
 
+@pytest.mark.sample(1)
 def test_a_guarded_init_for_a_world_of_one(launch):
     init = "dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)"
     assert launch(f"{TORCH}if not dist.is_initialized():\n    {init}{SHOW_GROUP}").quiet().column("size") == [1, 1]
 
 
+@pytest.mark.sample(1)
 def test_a_setting_just_before_a_guarded_init(launch):
     result = launch(f"""{TORCH}
 if not dist.is_initialized():
@@ -58,6 +62,7 @@ if not dist.is_initialized():
     assert result.status == 1 and "Unable to find address for: absent0" in result.said
 
 
+@pytest.mark.sample(2)
 def test_computed_settings_above_the_imports(cluster, launch):
     cluster.write("settings.py", "import os\nos.environ.update(TORCH_DISTRIBUTED_DEBUG='info'.upper())")
     result = launch(f"""import os
@@ -70,6 +75,7 @@ import tempfile
     assert result.quiet().column("seen") == [["INFO", 1, "0"], ["INFO", 2, "1"]]
 
 
+@pytest.mark.sample(2)
 def test_settings_between_torch_and_the_compiler(launch):
     result = launch(f"""import tempfile
 {TORCH}torch.manual_seed(0)
@@ -88,6 +94,7 @@ show(seen=[config.cpp.min_chunk_size, config.fx_graph_cache, os.path.relpath(tem
     assert result.quiet().column("seen") == [[7, False, "0", "0"], [7, False, "1", "1"]]
 
 
+@pytest.mark.sample(2)
 def test_a_library_that_must_load_before_torch(cluster, launch):
     cluster.write("site-packages/picky.py", "import sys\nassert 'torch' not in sys.modules")
     result = launch(f"import picky\n{TORCH}{SHOW_GROUP}", PYTHONPATH=str(cluster.directory / "site-packages"))
@@ -99,6 +106,7 @@ def test_a_program_that_needs_no_torch(launch):
     assert result.quiet().column("torch") == [False, False]
 
 
+@pytest.mark.sample(1)
 def test_gevent(launch):
     result = launch(f"""from gevent import monkey
 monkey.patch_all()

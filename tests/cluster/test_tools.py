@@ -39,6 +39,7 @@ def test_check_warns_of_what_a_torch_job_survives(cluster):
         ("srun -N2 -n2 trampoline check --interface docker0 --init-timeout 10", "fix"),
     ],
 )
+@pytest.mark.sample(3)
 def test_check_on_a_broken_set_up(cluster, command, words):
     result = cluster.run(f"{command} --json", DEAD_NIC="1", CUDA_VISIBLE_DEVICES="")
     (report,) = result.refused(words).rows
@@ -52,6 +53,7 @@ WRONG_SUMS = """
 """
 
 
+@pytest.mark.full
 def test_wrong_values_are_found(cluster):
     cluster.write("faulty.py", WRONG_SUMS)
     result = cluster.run(f"{SRUN} trampoline check --import faulty", PYTHONPATH=".")
@@ -61,6 +63,7 @@ def test_wrong_values_are_found(cluster):
 
 
 @pytest.mark.parametrize("blocking", [0, 1])
+@pytest.mark.sample(1)
 def test_bench_every_collective(cluster, blocking):
     flags = f"--collective {','.join(COLLECTIVES)} --b 24 --e 6K --f 16 --w 1 --n 2 --z {blocking} --c 1"
     command = (

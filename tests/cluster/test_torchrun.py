@@ -82,6 +82,7 @@ def test_threads_and_cores_follow_each_ranks_share(cluster):
 
 
 @pytest.mark.parametrize("name", ["mpich", "openmpi5"])
+@pytest.mark.sample(1)
 def test_under_mpirun(cluster, name):
     cluster.program(ALL_REDUCE)
     mpi = library(name)
@@ -102,6 +103,7 @@ def test_under_mpirun(cluster, name):
     ],
     ids=["static", "c10d", "kubeflow-workers-only", "kubeflow"],
 )
+@pytest.mark.sample(2)
 def test_without_a_launcher(cluster, line):
     cluster.program(ALL_REDUCE)
     result = cluster.run(f"for node in 1 0; do on n0$((node + 1)) {line} & done; wait $! && wait", timeout=180)

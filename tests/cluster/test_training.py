@@ -15,6 +15,7 @@ def test_srun(cluster, check_weights):
 
 
 @pytest.mark.parametrize("name", LIBRARIES)
+@pytest.mark.sample(1)
 def test_mpirun_in_sbatch(cluster, check_weights, name):
     mpi = library(name)
     cluster.run(f"sbatch -W -N2 -n3 -o out -e err --wrap '{mpi.mpirun} -n 3 {TRAINING}'", **mpi.env).ok()
@@ -23,6 +24,7 @@ def test_mpirun_in_sbatch(cluster, check_weights, name):
 
 
 @pytest.mark.parametrize("name", LIBRARIES)
+@pytest.mark.full
 def test_mpirun_outside_slurm(cluster, check_weights, name):
     mpi = library(name)
     check_weights(cluster, cluster.run(f"{mpi.over_rsh} {TRAINING}", **mpi.env).quiet().out, 3)
@@ -37,18 +39,21 @@ def test_mpirun_outside_slurm(cluster, check_weights, name):
         ("mpich", "--round-robin 3"),
     ],
 )
+@pytest.mark.sample(1)
 def test_other_backends(cluster, check_weights, name, flags):
     command = f"srun -N2 -n3 --mpi={SRUN_MPI[name]} {TRAINING.replace(' -- ', f' {flags} -- ')}"
     check_weights(cluster, cluster.run(command, **library(name).env).quiet().out, 3)
 
 
 @pytest.mark.parametrize("template", ["train", "mpirun", "requeue"])
+@pytest.mark.sample(1)
 def test_sbatch_templates(cluster, check_weights, template):
     script = ROOT / "slurm" / f"{template}.sbatch"
     cluster.run(f"sbatch -W -o out --ntasks-per-node=1 {script} {TRAIN} --save weights.pt").ok()
     check_weights(cluster, cluster.read("out"), 2)
 
 
+@pytest.mark.full
 def test_the_template_for_one_task_a_node(cluster, check_weights):
     script = ROOT / "slurm" / "per-node.sbatch"
     cluster.run(f"sbatch -W -o out {script} {TRAIN} --save weights.pt", NPROC="2").ok()
@@ -56,6 +61,7 @@ def test_the_template_for_one_task_a_node(cluster, check_weights):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.sample(1)
 def test_installed_elsewhere(job, cluster, check_weights, source):
     """The wrapper's environment has no torch, and has PyPI's own `trampoline`, installed last."""
     leave_out = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")

@@ -14,6 +14,7 @@ SRUN = "srun -N3 -n3 --mpi=pmi2 trampoline"
         *(f"--backend {one}" for one in ("gloo", "cpu:gloo,cuda:nccl", "cpu:mpi,cuda:nccl", "mpi")),
     ],
 )
+@pytest.mark.sample(2)
 def test_training(gpu, check_weights, flags):
     output = gpu.run(f"{SRUN} {flags} python {TRAIN} --save weights.pt").quiet().out
     assert output.count("ranks 3") == 6
@@ -21,6 +22,7 @@ def test_training(gpu, check_weights, flags):
         check_weights(gpu, output, 3)
 
 
+@pytest.mark.sample(1)
 def test_a_program_sees_what_it_sees_under_torchrun(gpus):
     assert [row["contexts"] for row in check_as_under_torchrun(gpus, "nccl")] == [[0], [1]]
 
@@ -49,6 +51,7 @@ dist.barrier(on_cpu)
         ("--backend gloo", "'nccl', device_id=torch.device('cuda', 0)", "gloo"),
     ],
 )
+@pytest.mark.sample(2)
 def test_the_programs_own_group(gpu, flags, call, backend):
     gpu.program(f"{TORCH}dist.init_process_group({call}){GPU_SUM}dist.barrier(dist.new_group(), device_ids=[0])")
     result = gpu.run(f"{SRUN} {flags} python p.py").ok()
@@ -64,6 +67,7 @@ def test_the_programs_own_group(gpu, flags, call, backend):
         ("", "-N2 -n2 trampoline --nproc-per-node 2", ""),
     ],
 )
+@pytest.mark.sample(2)
 def test_a_mesh_of_two_dimensions(gpus, version, start, first_use):
     """With a first use, the program's group replaces the wrapper's."""
     gpus.program(f"""{TORCH}
@@ -83,6 +87,7 @@ dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("flags", ["", "--round-robin 2", "--backend mpi"])
+@pytest.mark.sample(1)
 def test_fsdp(gpu, flags):
     gpu.program(f"""{TORCH}
 from torch.distributed.fsdp import fully_shard

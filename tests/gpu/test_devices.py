@@ -23,6 +23,7 @@ show(total=total.item(), device=total.device.index, contexts=contexts(), uuid=uu
         ),
     ],
 )
+@pytest.mark.sample(1)
 def test_uneven_layouts(gpus, start, devices):
     gpus.program(f"{KIT}dist.barrier(){SHOW_DEVICE}")
     result = gpus.run(f"srun {start} p.py", 180).quiet()
@@ -31,6 +32,7 @@ def test_uneven_layouts(gpus, start, devices):
 
 
 @FORMS
+@pytest.mark.sample(1)
 def test_a_mask_that_the_program_sets(gpus, start):
     gpus.program(f"""{KIT}
 assert dist.is_initialized() and dist.get_backend() == "nccl"
@@ -54,6 +56,7 @@ torch.cuda.memory.change_current_allocator(allocator)
 
 
 @FORMS
+@pytest.mark.sample(1)
 def test_a_device_that_the_program_picks_leaves_no_stray_context(gpus, start):
     gpus.program(f"{KIT}torch.cuda.set_device(2 * int(os.environ['LOCAL_RANK'])){SHOW_DEVICE}")
     assert gpus.run(f"{start} p.py").quiet().column("contexts") == [[0], [2]]
@@ -81,6 +84,7 @@ def test_no_dist_init_selects_no_gpu(gpus):
 
 
 @pytest.mark.parametrize("rest", ["python p.py", f"python {TRAIN}", "--backend nccl python p.py", "check"])
+@pytest.mark.sample(2)
 def test_two_ranks_on_one_gpu(gpu, rest):
     gpu.program(f"{TORCH}{GPU_SUM}")
     result = gpu.run(f"srun -N2 -n3 trampoline {rest}").refused("same GPU", "n01")
@@ -117,6 +121,7 @@ def test_virtual_local_rank(gpus):
     "variables, words",
     [({"STAND_IN_DRIVER": "12040"}, "driver on your system is too old"), ({}, "built for CPUs only")],
 )
+@pytest.mark.sample(3)
 def test_gpus_that_torch_cannot_use(stand_in, rest, variables, words):
     stand_in.program(f"{TORCH}show(trained=True)")
     if not variables:
@@ -142,6 +147,7 @@ for mask in {masks}:
 
 
 @FORMS
+@pytest.mark.sample(1)
 def test_two_mig_devices_in_one_mask(stand_in, start):
     stand_in.program(f"{KIT}show(uuid=uuid()[:2])")
     result = stand_in.run(f"{start} p.py", CUDA_VISIBLE_DEVICES="MIG-2,MIG-3").quiet()

@@ -12,6 +12,7 @@ LOAD_BATCH = "def load_batch():\n    time.sleep(600)\n"
 
 
 @pytest.mark.parametrize("kind, culprit", list(zip(FAULTS, [0, 2, 2, 0], strict=True)))
+@pytest.mark.sample(2)
 def test_a_fault_while_the_others_wait_in_nccl(gpu, kind, culprit):
     fault, status, detail = FAULTS[kind]
     reduce = "dist.all_reduce(one); torch.cuda.synchronize()"
@@ -31,6 +32,7 @@ def test_a_fault_while_the_others_wait_in_nccl(gpu, kind, culprit):
         ("srun -N2 -n2 --mpi=pmi2 trampoline python", OWN_GROUP, "dist.destroy_process_group()"),
     ],
 )
+@pytest.mark.sample(2)
 def test_rank_0_ends_well_and_early(gpu, start, init, end):
     """It keeps its store up for rank 1, but only once its own files are closed."""
     gpu.program(f"""{TORCH}{init}{GPU_SUM}
@@ -76,6 +78,7 @@ show(total=total.item())
 
 
 @pytest.mark.parametrize("init", ["", OWN_GROUP])
+@pytest.mark.sample(1)
 def test_a_collective_that_times_out(gpu, init):
     """The flight recorder dumps only in a process's first NCCL group."""
     gpu.program(f"{TORCH}{LOAD_BATCH}meet(); {init}{GPU_SUM}if RANK == 1: load_batch(){GPU_SUM}")
@@ -86,6 +89,7 @@ def test_a_collective_that_times_out(gpu, init):
 
 
 @pytest.mark.parametrize("init, absent", [("", 0), ("", 1), (OWN_GROUP, 0), (OWN_GROUP, 1), ("dist.group.WORLD", 2)])
+@pytest.mark.sample(2)
 def test_a_rank_that_never_comes_to_the_first_collective(gpu, init, absent):
     gpu.program(f"{TORCH}{LOAD_BATCH}meet(); {init}\nif RANK == {absent}: load_batch(){GPU_SUM}")
     result = gpu.run(f"{SRUN} --timeout 8 --grace 0 python p.py", **QUICK_ABORT)
@@ -101,6 +105,7 @@ def test_a_late_first_collective_is_no_failure_without_a_typed_timeout(gpu):
 
 
 @pytest.mark.parametrize("init", ["", OWN_GROUP])
+@pytest.mark.sample(1)
 def test_forked_ranks_restart(gpus, init):
     gpus.program(f"""{TORCH}{init}
 dist.barrier(device_ids=[RANK % 2])

@@ -5,6 +5,7 @@ from harness import ALL_REDUCE, SMDDP, TORCH, library, plugin
 
 
 @pytest.mark.parametrize("name", ["openmpi4", "mpich"])
+@pytest.mark.full
 def test_over_2_gib(job, name):
     job.use("over_2_gib")
     mpi = library(name)

@@ -34,6 +34,7 @@ def test_only_dist_init_makes_the_group_before_the_first_line(job, flags, groups
     assert job.run(f"mpiexec -n 2 trampoline {flags} python p.py").quiet().column("seen") == [[groups, groups]] * 2
 
 
+@pytest.mark.full
 def test_each_kind_of_first_use(job):
     """Each runs in a new process, through a restart."""
     job.program(f"""{TORCH}
@@ -84,6 +85,7 @@ def test_destroying_a_group_that_was_never_used(job):
 
 
 @pytest.mark.parametrize("pair, end", [((0, 1), ""), ((1, 2), ""), ((2, 0), "dist.destroy_process_group()")])
+@pytest.mark.sample(1)
 def test_a_rank_that_never_uses_the_group_joins_at_its_end(job, pair, end):
     job.program(f"{TORCH}if RANK in {pair}:\n    time.sleep(1){EXCHANGE.format(*pair)}{end}")
     assert job.run("trampoline --nproc-per-node 3 p.py").quiet().column("got") == [pair[0]] * 2
@@ -132,6 +134,7 @@ dist.barrier()
         "torch.nn.functional.kept = kept; del kept",
     ],
 )
+@pytest.mark.sample(3)
 def test_no_finalizer_is_lost(job, start, holder):
     """Some objects are older than torch's, which are frozen, and some are held by nothing else."""
     job.write(

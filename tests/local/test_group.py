@@ -29,6 +29,7 @@ show(ended=before > workers() == 0)
 
 @pytest.mark.parametrize("flags", ["", "--no-watch", "--backend mpi"])
 @pytest.mark.parametrize("case, status", [("leave 0", 0), ("leave 3", 3), ("free_model_last", 0)])
+@pytest.mark.sample(3)
 def test_a_late_worker_gets_to_finish(job, flags, case, status):
     job.use("late_worker")
     result = job.run(f"mpiexec -n 2 trampoline {flags} -- python p.py {case}", timeout=60)

@@ -53,6 +53,7 @@ def test_an_mpi_library_that_does_not_load(job):
 
 
 @pytest.mark.parametrize("name", ["openmpi5", "mpich"])
+@pytest.mark.sample(1)
 def test_workers_and_subprocesses_do_not_join(job, name):
     job.program("""
         import subprocess, torch, torch.distributed as dist

@@ -2,11 +2,13 @@
 
 import json
 import re
-import subprocess
+from dataclasses import replace
 
 import pytest
-from harness import BARE, ROOT
+from harness import BARE
 
+from trampoline.cli.parse import parse
+from trampoline.errors import LaunchError
 from trampoline.version import RELEASE
 
 # Each flag with a value that it takes, or None for a switch.
@@ -57,17 +59,33 @@ VARIABLES = """
 DRY_RUN = "rank world_size host launcher pmi python dist_init mpi_init backend gpu cpus env sources"
 REPORT = "version run launcher world_size started seconds outcome signals failure ranks"
 REPORT_RANK = "rank host local_rank node_rank address versions phases end status"
+ANOTHER_RELEASE = """
+import _hpc_trampoline.version
+_hpc_trampoline.version.RELEASE = "9.9.9"
+from _hpc_trampoline.protocol import handshake
+handshake.PROTOCOL += 1
+from _hpc_trampoline.cli.main import main
+main()
+"""
 
 
 @pytest.mark.parametrize("flag", FLAGS)
-def test_each_flag_and_its_variable(job, flag):
+def test_each_flag_and_its_variable(monkeypatch, flag):
+    """Both give the same options, and those differ from the default."""
     value, name = FLAGS[flag], "TRAMPOLINE_" + flag[2:].upper().replace("-", "_")
-    typed = job.run(f"trampoline --dry-run {flag} {value or ''} python").ok().rows[0]
-    exported = job.run("trampoline python", TRAMPOLINE_DRY_RUN="1", **{name: value or "1"}).ok().rows[0]
-    assert [typed[key] == exported[key] for key in ("dist_init", "mpi_init", "backend", "cpus")] == [True] * 4
-    assert typed["sources"] == exported["sources"]
+    unset = parse(["python"])[0]
+    typed = parse([flag, *filter(None, [value]), "python"])[0]
+    monkeypatch.setenv(name, value or "1")
+    assert parse(["python"])[0] == typed and replace(typed, typed=()) != replace(unset, typed=())
+    monkeypatch.setenv(name, "maybe")
     if value is None:
-        job.run("trampoline --dry-run python", **{name: "maybe"}).refused(name, status=2)
+        with pytest.raises(LaunchError, match=name):
+            parse(["python"])
+
+
+def test_each_flag_launches(job):
+    lines = (f"trampoline --dry-run {flag} {value or ''} python" for flag, value in FLAGS.items())
+    assert len(job.run(" && ".join(lines), 180).ok().rows) == len(FLAGS)
 
 
 def test_rank_and_the_tools_flags(job):
@@ -133,12 +151,8 @@ def test_where_the_pid_is_kept(job, launcher, command):
         assert json.loads(job.read("run.json"))["outcome"] == "unwatched"
 
 
-@pytest.mark.parametrize("old_rank", [0, 1])
-def test_two_releases_in_one_job(job, old_rank):
-    archive = subprocess.run(["git", "archive", "e974585"], cwd=ROOT, capture_output=True, timeout=60)
-    if archive.returncode:
-        pytest.skip("release 0.1.0 is not in this checkout's history")
-    (job.directory / "old").mkdir()
-    subprocess.run(["tar", "-x", "-C", job.directory / "old"], input=archive.stdout, check=True, timeout=60)
-    job.write("task.sh", f"[ $PMI_RANK != {old_rank} ] || export PYTHONPATH=old\nexec trampoline true")
-    job.run("mpiexec -n 2 sh task.sh").refused("0.1.0", RELEASE)
+@pytest.mark.parametrize("other_rank", [0, 1])
+def test_two_releases_in_one_job(job, other_rank):
+    job.write("other.py", ANOTHER_RELEASE)
+    job.write("task.sh", f"[ $PMI_RANK != {other_rank} ] || exec python other.py true\nexec trampoline true")
+    job.run("mpiexec -n 2 sh task.sh").refused("releases of trampoline differ", "9.9.9", RELEASE, status=2)

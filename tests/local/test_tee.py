@@ -1,9 +1,8 @@
 """--tee, --redirects, --local-ranks-filter and --show-ranks."""
 
 import pytest
-from harness import BARE
 
-RUN = f"{BARE} --nproc-per-node 3"
+RUN = "trampoline --nproc-per-node 3"
 
 
 def lines(rank, prefix=""):
@@ -31,7 +30,7 @@ def test_torchruns_prefix_template_and_streams_by_rank(job):
 
 
 @pytest.mark.parametrize(
-    "start", [f"{RUN} --local-ranks-filter 1", f"mpiexec -n 3 {BARE} --show-ranks 1-1 --log-dir logs"]
+    "start", [f"{RUN} --local-ranks-filter 1", "mpiexec -n 3 trampoline --show-ranks 1-1 --log-dir logs"]
 )
 def test_only_the_chosen_ranks_are_shown(job, start):
     result = job.run(f"{start} python p.py").ok()
@@ -69,5 +68,46 @@ def test_a_log_that_cannot_grow_ends_no_job(job):
 
 def test_latest_is_the_newest_run(job):
     job.program("print(sys.argv[1])")
-    job.run(f"{RUN} --log-dir logs p.py first && mpiexec -n 2 {BARE} --log-dir logs python p.py second").quiet()
+    job.run(f"{RUN} --log-dir logs p.py first && mpiexec -n 2 trampoline --log-dir logs python p.py second").quiet()
     assert job.read("logs/latest/rank-1.out") == "second\n"
+
+
+def test_a_reader_that_stalls_holds_up_neither_training_nor_its_log(job):
+    job.program("for index in range(100_000):\n    print(index, 'x' * 93)\nmark(f'done{RANK}')")
+    reader = "wait_for done0 done1 done2; until [ $(cat logs/latest/*.out | wc -l) = 300000 ]; do sleep 0.1; done"
+    compare = "grep -F '[default2]' | cut -d: -f2 | cmp - logs/latest/rank-2.out"
+    job.run(f"{RUN} --tee 1 --log-dir logs p.py | ({reader}; {compare})").quiet()
+
+
+def test_a_reader_that_stalls_holds_up_no_restart(job):
+    job.program("""
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            os.write(2, b"line\\n" * 100_000); meet(); sys.exit(3)
+        mark(f"done{RANK}")
+    """)
+    result = job.run(f"{RUN} --tee 3 --max-restarts 1 p.py 2>&1 | (wait_for done0 done1 done2; cat >&2)").ok()
+    assert result.err.count("]:line\n") == 300_000 and "restarting" in result.said
+
+
+def test_with_no_room_for_a_backlog_nothing_is_lost(job):
+    job.program("for _ in range(50):\n    os.write(1, (b'x' * 99 + b'\\n') * 1000)")
+    assert job.run(f"ulimit -f 8; {RUN} --tee 1 p.py | (sleep 2; wc -l)").quiet().out == "150000\n"
+
+
+@pytest.mark.parametrize("flags, path", [("--tee 3 --log-dir logs", "logs/latest"), ("--tee 3", "trampoline-*")])
+def test_a_child_that_outlives_the_job_can_still_print(job, flags, path):
+    job.program("RANK or os.system('(until [ -e over ]; do sleep 0.02; done; echo late && echo >finished) &')")
+    job.run(f"{RUN} {flags} p.py && touch over && wait_for finished", TMPDIR=str(job.directory)).quiet()
+    assert next(job.directory.glob(f"{path}/rank-0.out")).read_text() == "late\n"
+
+
+def test_a_stream_that_is_opened_anew_loses_nothing(job):
+    job.program("print('first'); os.system('echo second >/dev/stdout'); print('third')")
+    assert len(job.run(f"{RUN} --tee 1 --log-dir logs p.py").quiet().out.splitlines()) == 9
+    assert job.read("logs/latest/rank-0.out") == "first\nsecond\nthird\n"
+
+
+def test_100_mb_with_no_line_end(job):
+    job.program("for _ in range(25_000):\n    os.write(1, b'x' * 4000)")
+    result = job.run("trampoline --nproc-per-node 1 --tee 1 p.py | wc -c").quiet()
+    assert int(result.out) == len("[default0]:") + 100_000_000 + 1

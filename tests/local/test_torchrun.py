@@ -30,6 +30,7 @@ def free_port():
         ),
     ],
 )
+@pytest.mark.sample(1)
 def test_the_program_sees_what_it_sees_under_torchrun(job, line, also):
     job.use("describe_process")
     job.run("mkdir sub; cp p.py kit.py sub")

@@ -14,7 +14,16 @@ def check(result, ranks, timeout=7200):
     assert result.column("timeout") == [timeout] * ranks and len(set(map(str, result.column("weights")))) == 1
 
 
-@pytest.mark.parametrize("name", ["accelerate", "trainer", "fabric 2 1", "lightning 2 1", "deepspeed", "hydra"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "accelerate",
+        "trainer",
+        "lightning 2 1",
+        "hydra",
+        *(pytest.param(name, marks=pytest.mark.full) for name in ("fabric 2 1", "deepspeed")),
+    ],
+)
 def test_under_srun(cluster, name):
     result = run(cluster, f"srun -N2 --ntasks-per-node=1 trampoline -- python p.py {name}")
     check(result, 2, 1800 if name == "trainer" else 7200)  # on CPUs, Trainer drops ddp_timeout itself
@@ -22,6 +31,7 @@ def test_under_srun(cluster, name):
 
 
 @pytest.mark.parametrize("name", ["fabric", "lightning"])
+@pytest.mark.sample(1)
 def test_lightning_starts_its_own_workers(cluster, name):
     """Lightning leaves Slurm's variables alone in a job named bash."""
     check(run(cluster, f"srun -N2 -n2 -J bash trampoline -- python p.py {name} 2 2"), 4)

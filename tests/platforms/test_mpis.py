@@ -20,6 +20,7 @@ def mpi(request):
     return f"{prefix}/bin/mpiexec.hydra {STARTS[request.param]}", env
 
 
+@pytest.mark.sample(1)
 def test_the_mpi_backend(cluster, mpi):
     start, env = mpi
     check_conformance(
@@ -27,6 +28,7 @@ def test_the_mpi_backend(cluster, mpi):
     )
 
 
+@pytest.mark.full
 def test_two_launches_at_once(cluster, mpi):
     check_two_launches(cluster, mpi[0], **mpi[1])
 

@@ -1,9 +1,8 @@
 """Nodes that drop off the network."""
 
 import pytest
-from harness import BARE
 
-RUN = f"srun -N3 -n3 {BARE} --grace 0 --kill-after 2 --report run.json"
+RUN = "srun -N3 -n3 trampoline --grace 0 --kill-after 2 --report run.json"
 
 
 @pytest.mark.parametrize("node", ["n01", "n02"])
@@ -31,3 +30,14 @@ def test_rank_0_ends_during_an_outage_and_another_fails_later(slurm):
         wait $!
     """)
     assert result.status == 3 and result.said.count("failed first") == 1 and "rank 1 on n02" in result.said
+
+
+@pytest.mark.parametrize("node", ["n01", "n02"])
+def test_a_node_is_lost_during_the_grace(slurm, node):
+    slurm.program("meet(); sys.exit(3) if RANK == 2 else time.sleep(600)")
+    result = slurm.run(f"""
+        {RUN} --grace 6 --node-timeout 3 python p.py 2>err &
+        wait_for err; sleep 0.5; ip link set to-{node} down
+        wait $!; status=$?; cat err >&2; exit $status
+    """)
+    assert result.status and result.said.count("failed first") == 1 and f"{node} is lost too" in result.said

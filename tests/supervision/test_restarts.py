@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import BARE, FAULTS, failing
+from harness import FAULTS, failing
 
 ATTEMPT = 'int(os.environ["TORCHELASTIC_RESTART_COUNT"])'
 
@@ -28,14 +28,14 @@ def test_a_killed_rank_restarts_and_reaches_the_same_weights(cgroups):
 def test_a_fault_among_a_tasks_ranks(site, two_tasks, kind):
     fault, status, detail = FAULTS[kind]
     site.program(failing(3, fault))
-    result = site.run(f"{two_tasks} {BARE} --nproc-per-node 2 --grace 0 p.py")
+    result = site.run(f"{two_tasks} trampoline --nproc-per-node 2 --grace 0 p.py")
     assert result.status == (status if site.nodes else status % 128) and result.said.count("failed first") == 1
     assert f"rank 3 on {site.hosts[2]} failed first" in result.said and detail in result.said
 
 
 def test_one_task_for_each_rank_restarts_until_the_limit(site):
     site.program(f"print({ATTEMPT}); RANK == 1 and (time.sleep(0.5), sys.exit(3))")
-    result = site.run(f"{site.launch} {BARE} --max-restarts 2 --log-dir logs --report run.json python p.py")
+    result = site.run(f"{site.launch} trampoline --max-restarts 2 --log-dir logs --report run.json python p.py")
     assert result.status == 3 and result.said.count("failed first") == 3 and result.said.count("restarting") == 2
     report = site.report()
     assert report["outcome"] == "failed" and [one["failure"]["rank"] for one in report["attempts"]] == [1] * 3
@@ -45,7 +45,7 @@ def test_one_task_for_each_rank_restarts_until_the_limit(site):
 
 def test_the_old_attempts_descendants_are_gone_first(site, two_tasks):
     site.use("leave_children")
-    result = site.run(f"{two_tasks} {BARE} --nproc-per-node 2 --max-restarts 1 --grace 0 --kill-after 1 p.py").ok()
+    result = site.run(f"{two_tasks} trampoline --nproc-per-node 2 --max-restarts 1 --grace 0 --kill-after 1 p.py").ok()
     assert [(row["old"], row["alive"]) for row in result.rows] == [(12, [])] * 4
 
 
@@ -57,7 +57,7 @@ def test_a_stall_restarts(job):
 
 def test_no_restart_after_the_schedulers_signal(site, two_tasks):
     site.use("save_on_signal")
-    start = f"{two_tasks} {BARE} --nproc-per-node 2 --max-restarts 3 --grace 0 --report run.json p.py USR1 99"
+    start = f"{two_tasks} trampoline --nproc-per-node 2 --max-restarts 3 --grace 0 --report run.json p.py USR1 99"
     result = site.run(f"{start} & wait_for up0 up1 up2 up3; {site.signal('USR1')}; wait $!")
     assert result.status == 99 and not result.said and result.column("event") == ["signal", "saved"] * 4
     assert (site.report()["outcome"], site.report()["attempts"]) == ("signalled", [{"failure": None}])
@@ -65,7 +65,7 @@ def test_no_restart_after_the_schedulers_signal(site, two_tasks):
 
 def test_a_signal_in_the_grace_calls_the_restart_off(job):
     job.program(failing(1, "sys.exit(3)"))
-    start = f"{BARE} --nproc-per-node 2 --max-restarts 3 --grace 60 p.py 2>err"
+    start = "trampoline --nproc-per-node 2 --max-restarts 3 --grace 60 p.py 2>err"
     result = job.run(f"{start} & until grep -qs restarting err; do sleep 0.02; done; kill $!; wait $!")
     assert result.status == 3 and result.out.count("unflushed") == 2
 
@@ -78,6 +78,7 @@ def test_a_signal_in_the_grace_calls_the_restart_off(job):
         ("mpiexec -n 1 trampoline --nproc-per-node 4 --backend mpi --no-preload", 4),
     ],
 )
+@pytest.mark.sample(2)
 def test_mpi_without_mpirun_and_after_a_restart(cluster, start, on_node):
     cluster.use("mpi_after_restart")
     result = cluster.run(f"{start} --max-restarts 1 --grace 0 python p.py", timeout=240).ok()

@@ -1,7 +1,7 @@
 """`trampoline status`, and what the summary and the report say of absent, slow and greedy ranks."""
 
 import pytest
-from harness import ALL_REDUCE, BARE, check_summary, failing
+from harness import ALL_REDUCE, check_summary, failing
 
 STARTS = {
     "gloo": "srun -N3 -n3 trampoline",
@@ -17,6 +17,7 @@ def start(request, cluster):
     return f"{STARTS[request.param]} --report run.json"
 
 
+@pytest.mark.sample(1)
 def test_a_stuck_ranks_line(cluster, start):
     cluster.run(f"{start} python p.py stuck 2 & {ASK}; touch go; wait $!").quiet()
     title, _, odd, usual, *rest = cluster.read("text").splitlines()
@@ -26,7 +27,7 @@ def test_a_stuck_ranks_line(cluster, start):
     assert [rank["rank"] for rank in ranks] == list(range(len(ranks))) and ranks[2]["memory_bytes"] > 20e6
     assert ranks[0]["collectives_entered"] == ranks[2]["collectives_entered"] + 1
     assert all(rank["peak_memory_bytes"] > 20e6 for rank in cluster.report()["ranks"])
-    assert not list(cluster.directory.glob(".local/state/trampoline/*"))
+    assert not list(cluster.directory.glob(".local/state/trampoline/*.json"))
 
 
 @pytest.mark.parametrize("way, shown", [("gil", "holds the GIL: p.py:24 in load_batch"), ("stopped", "stopped")])
@@ -40,7 +41,7 @@ def test_a_rank_that_cannot_answer(job, way, shown):
 def test_a_lost_node(cluster, node):
     cluster.program("meet(); wait_for('go')")
     result = cluster.run(f"""
-        srun -N3 -n3 {BARE} python p.py &
+        srun -N3 -n3 trampoline python p.py &
         wait_for up0 up1 up2; ip link set to-{node} down
         timeout 20 trampoline status --json >json
         ip link set to-{node} up; touch go; wait $!
@@ -53,12 +54,12 @@ def test_a_lost_node(cluster, node):
 
 def test_several_jobs_and_none(cluster):
     cluster.program("mark(f'up{sys.argv[1]}{RANK}'); wait_for('go')")
-    result = cluster.run(f"""
-        srun -N1 -n2 {BARE} python p.py a & wait_for upa0 upa1
-        srun -N2 -n2 {BARE} python p.py b & wait_for upb0 upb1
+    result = cluster.run("""
+        srun -N1 -n2 trampoline python p.py a & wait_for upa0 upa1
+        srun -N2 -n2 trampoline python p.py b & wait_for upb0 upb1
         trampoline status >list; trampoline status ' 1 ' --json >json
-        stat -c %a .local/state/trampoline/* >modes
-        sed -i 's/"key": "/&x/' .local/state/trampoline/*; trampoline status 2 2>/dev/null && exit 9
+        stat -c %a .local/state/trampoline/*.json >modes
+        sed -i 's/"token":"/&x/' .local/state/trampoline/*.json; trampoline status 2 2>/dev/null && exit 9
         touch go; wait; trampoline status
     """)
     result.refused("no running job", status=1)
@@ -68,11 +69,43 @@ def test_several_jobs_and_none(cluster):
 
 def test_the_file_of_a_killed_job_is_cleared(job):
     job.program("meet(); time.sleep(600)")
-    script = f"{BARE} --nproc-per-node 2 p.py & wait_for up0 up1; kill -9 $!; wait $! 2>/dev/null; trampoline status"
+    script = "trampoline --nproc-per-node 2 p.py & wait_for up0 up1; kill -9 $!; wait $! 2>/dev/null; trampoline status"
     job.run(script).refused("no running job")
-    assert not list(job.directory.glob(".local/state/trampoline/*"))
+    assert not list(job.directory.glob(".local/state/trampoline/*.json"))
 
 
+def test_a_firewall_that_rejects(cluster):
+    """The node's address leads to the login host itself, which refuses the port."""
+    cluster.program("meet(); wait_for('go')")
+    result = cluster.run("""
+        srun -N2 -n2 trampoline python p.py & wait_for up0 up1
+        unshare --net sh -c 'ip link set lo up; ip address add 10.77.0.11/32 dev lo; trampoline status'
+        trampoline status --json >json; touch go; wait $!
+    """).ok()
+    assert (
+        "cannot reach job 1.0" in result.said and "firewall" in result.said and cluster.report("json")["job"] == "1.0"
+    )
+
+
+def test_a_rank_that_holds_the_gil_where_py_spy_may_not_read(cluster):
+    cluster.program("import ctypes; meet(); RANK and ctypes.PyDLL(None).sleep(4)")
+    cluster.write("bin/py-spy", "#!/bin/sh\necho 'Permission Denied' >&2; exit 1")
+    start = "unshare --mount sh -c 'mount --bind bin/py-spy $(which py-spy); exec trampoline --nproc-per-node 2 p.py'"
+    cluster.run(f"{start} & wait_for up0 up1; trampoline status --json >json; wait $!").quiet()
+    assert cluster.report("json")["ranks"][1]["where"] == "holds the GIL"
+
+
+def test_asking_never_disturbs_a_rank(job):
+    job.use("busy_threads")
+    result = job.run("""
+        trampoline --nproc-per-node 2 p.py & wait_for up0 up1
+        for _ in {1..400}; do kill -URG $(paste up0 up1); sleep 0.005; done
+        sleep 2; touch done; wait $!
+    """)
+    assert len(result.ok().rows) == 2 and "stacks on request" in result.said
+
+
+@pytest.mark.sample(1)
 def test_a_timeout_names_the_absent_rank(cluster, start):
     result = cluster.run(f"{start} --timeout 5 --grace 0 python p.py stuck 2")
     assert result.status == 1 and "failed first" not in result.said
@@ -80,11 +113,13 @@ def test_a_timeout_names_the_absent_rank(cluster, start):
     assert [cluster.report()["failure"][key] for key in ("kind", "rank")] == ["timeout", 2]
 
 
+@pytest.mark.sample(1)
 def test_different_collectives(cluster, start):
     result = cluster.run(f"{start} --timeout 5 --grace 0 python p.py differs 2")
     assert result.status == 1 and "ranks called different collectives" in result.said and "broadcast" in result.said
 
 
+@pytest.mark.sample(1)
 def test_a_slow_rank_is_named(cluster, start):
     result = cluster.run(f"{start} python p.py slow 2 & {ASK}; touch go; wait $!").ok()
     assert result.said.startswith("rank 2 on n0") and result.said.count("straggler") == 1
@@ -106,14 +141,14 @@ def test_a_rank_whose_worker_thread_lacks_a_core_is_no_straggler(job):
 @pytest.mark.parametrize("tasks", ["-n3 trampoline", "--ntasks-per-node=1 trampoline --nproc-per-node 2"])
 def test_a_rank_that_outgrows_its_memory(cgroups, tasks):
     cgroups.program(failing(2, "kept = [b'x' * 10_000_000 + bytes([n]) for n in range(200)]"))
-    result = cgroups.run(f"srun -N3 --mem=300 {tasks} --no-dist-init --grace 0 --report run.json python p.py")
+    result = cgroups.run(f"srun -N3 --mem=300 {tasks} --grace 0 --report run.json python p.py")
     assert "rank 2" in result.said and "out of memory" in result.said and "the limit is 300 MiB" in result.said
     assert cgroups.report()["ranks"][2]["peak_memory_bytes"] > 200e6
 
 
 def test_a_plain_sigkill_is_not_out_of_memory(cgroups):
     cgroups.program(failing(2, "os.kill(os.getpid(), 9)"))
-    result = cgroups.run(f"{cgroups.launch} --mem=300 {BARE} --grace 0 python p.py")
+    result = cgroups.run(f"{cgroups.launch} --mem=300 trampoline --grace 0 python p.py")
     check_summary(cgroups, result, 2, 137, "SIGKILL")
     assert "memory" not in result.said
 
@@ -137,7 +172,7 @@ def test_wrap(job, start):
         ["out.0", "out.2"], "$(a); {b}"
     )
     job.program(failing(2, "sys.exit(3)"))
-    check_summary(job, job.run(f"{start} --no-dist-init --grace 0 {wrap} python p.py"), 2, 3, "status 3")
+    check_summary(job, job.run(f"{start} --grace 0 {wrap} python p.py"), 2, 3, "status 3")
 
 
 def test_wrap_with_strace_and_with_bad_input(job):

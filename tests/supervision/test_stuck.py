@@ -1,7 +1,7 @@
 """Start-ups that cannot finish, and jobs that have stopped moving."""
 
 import pytest
-from harness import BARE, library
+from harness import library
 
 STUCK = """
 import torch, torch.distributed as dist
@@ -86,6 +86,7 @@ def test_a_stall(cluster, backend):
         ("--round-robin 2", "dist.all_reduce(one)"),
     ],
 )
+@pytest.mark.sample(2)
 def test_a_slow_job_is_no_stall(cluster, flags, step):
     cluster.program(f"""
         import torch, torch.distributed as dist
@@ -109,7 +110,7 @@ def test_calls_that_never_complete_are_a_stall(cluster):
 def test_stacks_on_request(cluster, ask):
     cluster.use("stacks_on_request")
     result = cluster.run(f"""
-        srun -N2 -n3 {BARE} python p.py 2>err &
+        srun -N2 -n3 trampoline python p.py 2>err &
         wait_for up0 up1 up2; sleep 0.5
         {ask}
         wait_for err; touch told; wait $!; status=$?; cat err >&2; exit $status

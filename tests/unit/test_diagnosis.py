@@ -6,9 +6,9 @@ import time
 import pytest
 
 from trampoline.boot.waits import WaitMeter
-from trampoline.protocol import messages as m
 from trampoline.diagnosis import blame, status_view, straggler
-from trampoline.coordinator.report import RankRecord, Report
+from trampoline.diagnosis.records import RankRecord
+from trampoline.protocol import messages as m
 
 
 def records(count):
@@ -20,8 +20,8 @@ def test_ten_thousand_ranks_fit_on_a_screen():
         return f'File "/home/train.py", line {1 if rank == 7777 else 10 + rank % 50} in step'
 
     snapshots = {rank: m.Snapshot(0, rank, "running", stack(rank), 5, 4) for rank in range(10_000)}
-    report = Report("slurm", 10_000, time.time(), None, ranks=records(10_000))
-    lines = status_view.render("7", report, snapshots, m.StatusWanted("", False, False)).splitlines()
+    job = status_view.JobView("7", "run", "train.py", time.time(), 0, None)
+    lines = status_view.render(job, records(10_000), snapshots, m.StatusWanted(False, False)).splitlines()
     assert len(lines) <= 20 and max(map(len, lines)) <= 130 and lines[2].startswith("7777 ")
 
 
@@ -35,7 +35,7 @@ def test_a_rank_that_waits_in_another_group_is_not_blamed():
         1: snapshot(1, m.GroupState("a", "0-1", 4, False), m.GroupState("b", "1-2", 9, True, ["barrier"])),
         2: snapshot(2, m.GroupState("b", "1-2", 8, False)),
     }
-    assert blame.timeout(0, ranks, snapshots)[0] == 2
+    assert blame.timeout(0, ranks, snapshots).rank == 2
     snapshots[1] = snapshot(1, m.GroupState("a", "0-1", 5, True, ["all_reduce"]))
     assert blame.timeout(0, ranks, snapshots) is None
 

@@ -2,15 +2,15 @@
 
 from itertools import permutations
 
-from trampoline.protocol import messages as m
 from trampoline.coordinator.group_roll import GroupRoll
+from trampoline.protocol import messages as m
 
 ENDED = m.End("exit")
 
 
 def answers(messages, size=3):
     roll = GroupRoll(size)
-    return [answer for message in messages for answer in roll.take(message)], roll.deadlock()
+    return [answer for message in messages for answer in roll.take(message)], roll.take_deadlock()
 
 
 def test_idle_ranks_are_told_to_join_in_any_order():

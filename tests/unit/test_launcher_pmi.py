@@ -3,9 +3,9 @@
 import socket
 
 import pytest
-from _hpc_trampoline.system.loop import Loop
 from _hpc_trampoline.launchers.identity import Identity
 from _hpc_trampoline.supervisor.pmi.relay import LauncherPmi
+from _hpc_trampoline.system.loop import Loop
 
 FOUND = b"cmd=get_result rc=0 value=%s\n"
 
@@ -27,7 +27,7 @@ def mapping(length):
 def test_answers(said, heard):
     loop, (slurm, rank) = Loop(), socket.socketpair()
     with slurm, rank:
-        LauncherPmi(loop, Identity("slurm", "n01", pmi="pmi", pmi_fd=rank.fileno())).offer()
+        LauncherPmi(loop, Identity("slurm", "n01", pmi="pmi", pmi_fd=rank.fileno()), print).offer()
         slurm.sendall(said)
         loop.after(0, loop.stop)
         loop.run()

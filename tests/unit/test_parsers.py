@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from trampoline.plan import pyargs
 from trampoline.errors import LaunchError
 from trampoline.launchers.slurm import task_counts
+from trampoline.plan import pyargs
 from trampoline.system.ranges import fold, fold_hosts, unfold, unfold_hosts
 
 

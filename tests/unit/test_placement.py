@@ -7,11 +7,11 @@ import torch.distributed as dist
 
 from trampoline.boot.gpu import own_device
 from trampoline.boot.group import claim_gpu, default_backend
-from trampoline.errors import LaunchError
-from trampoline.protocol.messages import JoinRequest, Ports
-from trampoline.plan import cpus, gpus
-from trampoline.system.ranges import fold, unfold
 from trampoline.coordinator.layout import assign_ranks
+from trampoline.errors import LaunchError
+from trampoline.plan import cpus, gpus
+from trampoline.protocol.messages import JoinRequest, Ports
+from trampoline.system.ranges import fold, unfold
 
 
 def two_sockets(root, cores, near, vendor="nvidia"):

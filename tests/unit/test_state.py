@@ -3,9 +3,9 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trampoline.protocol import messages as m
-from trampoline.options import Options
 from trampoline.coordinator import state
+from trampoline.options import Options
+from trampoline.protocol import messages as m
 
 TASKS = 4
 OPTIONS = Options(grace=10, signal_window=100)
@@ -28,7 +28,7 @@ class Simulation:
     """Stands for the coordinator: it delivers the Ticks that the state machine asks for, and no others."""
 
     def __init__(self, size=TASKS, options=OPTIONS):
-        self.job, self.now, self.actions = state.start(options, size, 600), 0.0, []
+        self.job, self.now, self.actions = state.start(options, range(size), 0, 600), 0.0, []
         self.living = set(range(size))
         for task in range(size):
             self.step(task, m.TaskStarted())
@@ -36,8 +36,9 @@ class Simulation:
     def step(self, task, event):
         self.job, actions = state.step(self.job, task, event, self.now)
         self.actions += [(self.now, action) for action in actions]
-        if state.NewAttempt() in actions:
+        if state.BeginAttempt(self.job.attempt + 1) in actions:
             assert not self.living
+            self.job = state.start(self.job.options, range(TASKS), self.job.attempt + 1, self.now + 600)
             self.living = set(range(TASKS))
             for one in range(TASKS):
                 self.step(one, m.TaskStarted())
@@ -160,3 +161,12 @@ def test_the_state_stays_small_under_mixed_endings():
         run.play([(0, task, [CLEAN, SECONDARY, *ANSWERS][task % 5])])
         assert len(run.job.suspects) <= 4
     assert run.job.phase is state.Phase.DONE and not run.all(state.Announce)
+
+
+def test_what_a_task_says_before_its_assignment_is_about_the_last_attempt():
+    job = state.start(OPTIONS, [7, 2], 1, 600)
+    job, _ = state.step(job, 7, m.AttemptBegun(0), 0)
+    job, _ = state.step(job, 2, m.AttemptBegun(1), 0)
+    ended = m.RankEnded(0, CRASHES[0])
+    assert [job.is_about_this_attempt(member, ended) for member in (7, 2)] == [False, True]
+    assert job.is_about_this_attempt(7, m.Signalled("SIGTERM"))

@@ -4,12 +4,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trampoline.supervisor.output.tee import Lines, Stream
+from trampoline.supervisor.output.lines import Lines, Source
 
 
 def console(*writes):
-    lines, streams = Lines(), {name: Stream(1, f"[{name}]".encode(), None) for name in "ab"}
-    return b"".join(b"".join(lines.format(streams[name], data)) for name, data in writes)
+    """Empty data is the end of a source."""
+    lines, sources = Lines(), {name: Source(f"[{name}]".encode()) for name in "ab"}
+    return b"".join(lines.format(sources[name], data) if data else lines.finish(sources[name]) for name, data in writes)
 
 
 @pytest.mark.parametrize(

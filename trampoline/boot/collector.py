@@ -18,6 +18,8 @@ _NO_FINALIZERS = {
     *("builtins", "_abc", "_contextvars", "_ctypes", "_struct", "_thread", "collections", "datetime"),
     *("functools", "itertools", "operator", "re", "types", "weakref"),
 }
+_PLAIN_TORCH_TYPES = ("TensorBase", "device")
+_OF_GROUPS = ("torch._C._distributed_c10d", "torch.distributed.distributed_c10d")
 
 
 def freeze_all_but_main() -> None:
@@ -49,23 +51,28 @@ def freezing_new_objects(module: ModuleType) -> Iterator[None]:
             gc.enable()
 
 
-def thaw_at_shutdown_if_needed() -> None:
-    """Plants the check in a new module. Python collects once more after atexit, and then clears that module first."""
+def thaw_at_shutdown_if_needed(are_groups_leaked: bool) -> None:
+    """Plants the check in a new module. Python collects once more after atexit, and then clears that module first.
+
+    Leaked process groups are never freed, so they and what belongs to them are no reason to thaw.
+    """
     module = sys.modules["_trampoline_shutdown"] = ModuleType("_trampoline_shutdown")
-    vars(module)["check"] = _ShutdownCheck()
+    vars(module)["check"] = _ShutdownCheck(are_groups_leaked)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(module))
 
 
 class _ShutdownCheck:
     """When it is freed, it thaws and collects everything if any survivor may have a finalizer."""
 
-    def __init__(self) -> None:
+    def __init__(self, are_groups_leaked: bool) -> None:
+        self._ignored_modules = _OF_GROUPS if are_groups_leaked else ()
         self._has_triton = "triton" in sys.modules  # its nanobind prints each object that shutdown has not freed
 
     def __del__(self) -> None:
         survivors = gc.get_objects()
         # A C type's objects may be unknown to the collector, but those that hold them are not.
         kinds = set(map(type, survivors + gc.get_referents(*survivors))) - {_ShutdownCheck}
+        kinds = {kind for kind in kinds if kind.__module__ not in self._ignored_modules}
         del survivors
         if self._has_triton or any(map(_may_have_finalizer, kinds)):
             gc.unfreeze()
@@ -75,7 +82,7 @@ class _ShutdownCheck:
 def _may_have_finalizer(kind: type) -> bool:
     for base in kind.__mro__:
         is_written_in_c = isinstance(vars(base).get("__new__"), BuiltinFunctionType)
-        is_only_memory = base.__module__ in _NO_FINALIZERS or base.__name__ == "TensorBase"
+        is_only_memory = base.__module__ in _NO_FINALIZERS or base.__name__ in _PLAIN_TORCH_TYPES
         if "__del__" in vars(base) or (is_written_in_c and not is_only_memory):
             return True
     return False

@@ -64,7 +64,7 @@ class Ending:
     @contextmanager
     def reporting(self) -> Iterator[None]:
         """Reports any exception, and then lets it go on to the interpreter."""
-        _at_exit.extend([self._at_exit, collector.thaw_at_shutdown_if_needed])
+        _at_exit.append(self._at_exit)
         try:
             yield
         except SystemExit as stop:
@@ -106,10 +106,17 @@ class Ending:
         return os.getpid() == self._pid and self._client.end(end, progress.group_states() if needs_groups else ())
 
     def _at_exit(self) -> None:
+        has_failed = False
+        try:
+            if os.getpid() == self._pid:
+                has_failed = bool(self._failure) or self._client.job_failed()
+                self._end_communication(has_failed)
+        finally:
+            collector.thaw_at_shutdown_if_needed(are_groups_leaked=has_failed)
+
+    def _end_communication(self, has_failed: bool) -> None:
         """Tears down the groups and MPI after a clean end. After a failure, both would wait for peers for ever."""
-        if os.getpid() != self._pid:
-            return
-        if self._failure or self._client.job_failed():
+        if has_failed:
             torch_compat.leak_groups(*group.stores)
             self._mpi.disconnect()
         else:

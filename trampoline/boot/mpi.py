@@ -14,7 +14,7 @@ from ..protocol.messages import BootConfig, End, Finalizing, MpiStarted
 from ..system.files import read_text
 from ..system.ranges import count_of
 from .client import SupervisorClient
-from .patches import exits
+from .patches import exits, mpi4py_abort
 from .patches.import_hooks import around_import
 from .patches.mpi4py_init import held_back, redirect_init, setting
 from .stdlib import os, socket
@@ -253,6 +253,8 @@ class Mpi:
                 del os.environ[name]
             self._client.phase(last)
             self.started = True
+            if config.watched and config.pmi in ("pmi", "supervisor"):
+                mpi4py_abort.never_return(module)
             self._client.send(MpiStarted(), _pmix_sockets() if config.watched else ())
             if not self._pmi:
                 exits.install(self._before_exit, self._before_exec)

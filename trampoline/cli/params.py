@@ -94,7 +94,7 @@ def wrapper() -> list[click.Parameter]:
         _flag("--kill-after", seconds(zero=True), "From that SIGTERM to SIGKILL."),
         _flag("--node-timeout", seconds(), "End the job once a node has been unreachable this long."),
         _flag("--stall-timeout", seconds(zero=True), "End the job once no collective has completed for this long."),
-        _flag("--signal-window", seconds(zero=True), "How long ranks have to leave after the scheduler's signal."),
+        _flag("--signal-window", seconds(zero=True), "Limit on saving after a signal or a failure."),
         _torchruns("--log-dir", values.PATH, "Give each rank its own output files in this directory."),
         _flag("--report", values.PATH, "Write a JSON record of the run to this file."),
         _flag("--bind", choice(("none", "cores", "gpu")), "none, cores, or gpu for the cores near the rank's GPU."),

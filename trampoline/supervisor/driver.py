@@ -21,7 +21,7 @@ from ..errors import Aborted, LaunchError, log
 from ..launchers import slurm
 from ..protocol import messages as m
 from ..protocol.codec import Record
-from ..system import linux, processes
+from ..system import linux
 from ..system.loop import Alarm, Loop
 from ..system.signals import SCHEDULER_SIGNALS
 from . import state
@@ -183,10 +183,7 @@ class Supervisor:
         if number == signal.SIGURG:
             self._uplink.send(m.StacksWanted())
             return None
-        is_schedulers = number in SCHEDULER_SIGNALS
-        if number in self._task.ignored_signals:  # as SIGHUP is under nohup; a program may still set a handler
-            is_schedulers = any(number in processes.caught_signals(rank.python_pid) for rank in running)
-        self._step(state.SignalReceived(number, is_schedulers))
+        self._step(state.SignalReceived(number))
         return partial(self._forward, running, number)
 
     def _forward(self, ranks: list[Rank], number: int, is_witnessed: bool) -> None:

@@ -106,7 +106,7 @@ class Rank:
         self._kill_as(0)
 
     def abort(self, status: int) -> None:
-        """Ends a rank that has called MPI_Abort. It waits for that, and would carry on if it were left alone."""
+        """Ends a rank that has called MPI_Abort. MPICH leaves that to its launcher, and returns to the program."""
         status = status % 256 or 1
         if self._connection:
             self._connection.read()

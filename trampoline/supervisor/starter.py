@@ -1,5 +1,7 @@
 """Starting a watched task's ranks. It is the same for one rank or eight, and for the first attempt or a later one."""
 
+import errno
+import os
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,7 +11,7 @@ from typing import TYPE_CHECKING
 from ..errors import log
 from ..plan.decide import plan_task
 from ..protocol import messages as m
-from ..system import linux
+from ..system import linux, processes
 from ..system.loop import Loop
 from . import spawn
 from .join import Rendezvous
@@ -20,6 +22,8 @@ from .spawn import Process, RankSpec
 if TYPE_CHECKING:  # only a task that needs them pays for these imports
     from .pmi.server import PmiServer
     from .template import Template
+
+_SPARE_FILES = 20  # descriptors for starting one more rank, and then for stopping them all
 
 
 class RankStarter:
@@ -47,6 +51,7 @@ class RankStarter:
         self._ready = ready
         self._aborted = aborted
         self._mask: set[int] = set()
+        self._file_limit = 0
         self._specs: dict[int, RankSpec] = {}  # by rank, without descriptors
         self._places: dict[int, m.RankAssignment] = {}
         self._routes = Routes(loop, self._options, send)
@@ -62,7 +67,7 @@ class RankStarter:
     def open(self, mask: set[int]) -> None:
         """Call it once, before the first attempt. `mask` is the signal mask that the ranks start with."""
         self._mask = mask
-        linux.raise_file_limit()
+        self._file_limit = linux.raise_file_limit()
         if self._serves_pmi:
             self._launchers_pmi.hide()
         else:
@@ -98,6 +103,8 @@ class RankStarter:
 
     def spawn(self, rank: int) -> Process:
         """Opens a rank's descriptors, and forks it: from the template if there is one, and else from this process."""
+        if processes.count_open_files() + _SPARE_FILES > self._file_limit:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         spec = self._with_descriptors(self._specs[rank])
         with spawn.connected(spec) as (spec, channel, dumps):
             pid = self._template.fork(spec.config) if self._template else None

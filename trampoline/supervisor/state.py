@@ -18,7 +18,7 @@ from signal import SIGTERM
 from ..options import Options
 from ..protocol import messages as m
 from ..protocol.codec import Record
-from ..system.signals import ENDING_SIGNALS, signal_name
+from ..system.signals import ENDING_SIGNALS, SCHEDULER_SIGNALS, signal_name
 
 _LOOK_INTERVAL = 1.0  # seconds between looks at the processes of a task that is being stopped
 _MIN_QUIET = 3.0  # seconds without a write before a save counts as over; the news takes two to reach all tasks
@@ -68,7 +68,7 @@ class Task(Record):
     options: Options
     is_watched: bool = True  # if not, the rank is followed through start-up only, and is not this process's child
     boots: bool = True  # the ranks are Python programs
-    ignored_signals: frozenset[int] = frozenset()  # as the launcher left them
+    ignored_signals: frozenset[int] = frozenset()  # as the launch left them, such as SIGHUP under nohup
 
     # The attempt.
     assignment: m.TaskAssignment | None = None
@@ -141,7 +141,6 @@ class SignalReceived(Record):
     """From outside the task. signals.py passes it on to the ranks that have a process."""
 
     number: int
-    is_schedulers: bool
 
 
 class Inspected(Record):
@@ -371,7 +370,7 @@ def _from_rank(task: Task, rank: int, message: m.Message, now: float) -> Transit
 
 def _signal_received(task: Task, event: SignalReceived, now: float) -> Transition:
     actions: list[Record] = []
-    if event.is_schedulers:
+    if event.number in SCHEDULER_SIGNALS - task.ignored_signals:
         task = replace(task, window_end=now + task.options.signal_window)
         if event.number == SIGTERM:
             task = replace(task, term_window_end=task.window_end)
@@ -571,7 +570,7 @@ def _leaves_at(task: Task) -> float:
     if not (task.orphaned.cancels_step and task.stopping):
         return task.orphaned.leave_at
     last_term = max(task.stopping.since + task.stopping.order.delay, task.stopping.spared_until)
-    return last_term + task.options.kill_after + _LOOK_INTERVAL
+    return last_term + task.options.kill_after + _MIN_QUIET
 
 
 # The exit.

@@ -85,6 +85,10 @@ def threads(pid: int) -> list[int]:
     return _numbers_in(f"/proc/{pid}/task")
 
 
+def count_open_files() -> int:
+    return len(_numbers_in("/proc/self/fd"))
+
+
 def open_files(pid: int | str = "self") -> dict[int, str]:
     """Each descriptor of a process, with the path of its file."""
     files = {}
@@ -105,16 +109,7 @@ def environment(pid: int) -> dict[str, str]:
 
 
 def pending_signals(pid: int) -> set[int]:
-    return _signal_set(pid, "ShdPnd")
-
-
-def caught_signals(pid: int) -> set[int]:
-    """Those for which the process has a handler."""
-    return _signal_set(pid, "SigCgt")
-
-
-def _signal_set(pid: int, field: str) -> set[int]:
-    found = re.search(rf"{field}:\s*(\w+)", read_text(f"/proc/{pid}/status"))
+    found = re.search(r"ShdPnd:\s*(\w+)", read_text(f"/proc/{pid}/status"))
     bits = int(found[1], 16) if found else 0
     return {index + 1 for index in range(bits.bit_length()) if bits & (1 << index)}
 
