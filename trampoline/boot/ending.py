@@ -125,6 +125,8 @@ class Ending:
             self._mpi.finalize_last()
         if not self._failure:
             self._client.end(End("exit"))
+        elif self._groups:
+            self._groups.hang_up()
         group_threads.wait_until_idle()
 
 

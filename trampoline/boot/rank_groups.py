@@ -3,7 +3,7 @@
 import gc
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -15,6 +15,7 @@ from ..protocol.messages import BootConfig, GroupDestroyed, Initialized, Initial
 from . import gpu, group, group_threads, progress, store_probe
 from .client import SupervisorClient
 from .default_group import DefaultGroup
+from .gloo_sockets import GlooSockets
 from .mpi import Mpi
 from .patches.dist import originals
 from .stdlib import _thread, os
@@ -36,6 +37,7 @@ class RankGroups:
         self.registry = BackendRegistry(config.options, mpi, abort)
         self.default = DefaultGroup(config, plan, client, self._create_default)
         self.store_keeper = StoreKeeper(client)
+        self._gloo_sockets = GlooSockets()
         self._is_guarded = False  # the program has asked before its init, and so would have taken any group
         self._config, self._options, self._plan, self._client = config, config.options, plan, client
         self._overruled: str | None = None  # the program's backend, where --backend won
@@ -58,7 +60,7 @@ class RankGroups:
         if torch_compat.default_group() is not None:
             return real(**call)  # torch refuses a second one
         self.store_keeper.release()
-        with self._announced(call) as in_world:
+        with self._announced(call) as in_world, self._noting_sockets(call["backend"]):
             result = real(**self._adjusted(call))
         self._hosts_store = in_world and call.get("store") is None and self.rank == 0
         self._default_group_made()
@@ -130,6 +132,14 @@ class RankGroups:
                 self._dist.destroy_process_group()
         self.store_keeper.wait_after_shutdown()
 
+    def hang_up(self) -> None:
+        """At a failed rank's exit: lets the peers that wait for it know."""
+        self._gloo_sockets.hang_up()
+
+    def _noting_sockets(self, backend: str | None) -> AbstractContextManager[None]:
+        is_worth_it = backend == "gloo" and self._options.max_restarts > 0
+        return self._gloo_sockets.noting() if is_worth_it else nullcontext()
+
     @property
     def _dist(self) -> Any:
         return sys.modules["torch.distributed"]
@@ -141,7 +151,8 @@ class RankGroups:
             name = self.registry.unusable(backend, unusable_reason)
         hook = sys.excepthook  # torch's would put "[rank0]:" before each line of a traceback
         timeout = timedelta(seconds=self._options.timeout)
-        originals["init_process_group"](name, store=store, rank=self.rank, world_size=self.size, timeout=timeout)
+        with self._noting_sockets(name):
+            originals["init_process_group"](name, store=store, rank=self.rank, world_size=self.size, timeout=timeout)
         sys.excepthook = hook
         self._hosts_store = self.rank == 0 and self.size > 1
         self._default_group_made()

@@ -14,6 +14,7 @@ from ..system import network
 from ..system.loop import Loop
 
 _BATCH = 64  # connections that are accepted in one turn of the loop
+_SHARE_TIME = 20.0  # seconds after which a launch's own secret files are removed, until the next denial
 
 Admit = Callable[[Connection, handshake.Proof], None]
 
@@ -80,13 +81,20 @@ class Acceptor:
         secrets = [] if self._is_relayed(connection, proof) else self._keyring.secrets
         verdict = handshake.judge(greeting, proof, secrets)
         if isinstance(verdict, handshake.Denied):
-            self._keyring.share_for_this_launch()
+            self._share_for_a_while()
             connection.send(verdict)
             connection.close()
             return
         connection.send(verdict)
         connection.channel.allow_long_messages()
         self._admit(connection, proof)
+
+    def _share_for_a_while(self) -> None:
+        """A task that is denied may only lack a shared home. It tries again within a second."""
+        was_sharing = self._keyring.is_sharing
+        self._keyring.share_for_this_launch()
+        if self._keyring.is_sharing and not was_sharing:
+            self._loop.after(_SHARE_TIME, self._keyring.withdraw)
 
     def _is_relayed(self, connection: Connection, proof: handshake.Proof) -> bool:
         """Whether the client has dialled somebody else, who is passing its answer off as their own."""

@@ -106,7 +106,6 @@ class Server:
 
         def admit(connection: Connection, _: handshake.Proof) -> None:
             connection.hand_over(lambda _: _turn_away(connection), lambda _: None)
-            self._keyring.withdraw()
 
         if self._listener.fileno() >= 0:
             Acceptor(loop, self._listener, self._location, self._keyring, admit, _MAX_STRANGERS)

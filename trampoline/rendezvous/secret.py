@@ -81,6 +81,10 @@ class Keyring:
     def secrets(self) -> list[str]:
         return list(self._from_files.values()) if self._source.lasting_file else [self._source.text]
 
+    @property
+    def is_sharing(self) -> bool:
+        return self._shared_at is not None
+
     def share_for_this_launch(self) -> None:
         """Makes this launch's own files, for tasks that cannot read the lasting one."""
         is_recent = self._shared_at is not None and time.monotonic() < self._shared_at + _SHARE_INTERVAL

@@ -443,13 +443,13 @@ def _begin_stop(task: Task, order: m.Stop, now: float) -> Transition:
 def _look_if_ranks_are_gone(task: Task, now: float) -> Task:
     """Brings the next look forward, so that a restart does not wait for it."""
     if task.stopping and not task.stopping.is_clear and not task.living:
-        return replace(task, stopping=replace(task.stopping, look_at=now))
+        return _with_stopping(task, look_at=now)
     return task
 
 
 def _check_look(task: Task, now: float) -> Transition:
     if task.stopping and now >= task.stopping.look_at:
-        return replace(task, stopping=replace(task.stopping, look_at=math.inf)), [Inspect()]
+        return _with_stopping(task, look_at=now + _LOOK_INTERVAL), [Inspect()]
     return task, []
 
 

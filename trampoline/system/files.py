@@ -58,7 +58,10 @@ def remove(*paths: str) -> None:
 
 def state_directory() -> str:
     """Where the wrapper keeps its files. It is not under XDG_STATE_HOME, which a job and a shell need not share."""
-    return os.path.expanduser("~/.local/state/trampoline")
+    home = os.path.expanduser("~")
+    if home == "~":  # as in a container that does not know the account; no file can be made below this
+        home = os.devnull
+    return os.path.join(home, ".local/state/trampoline")
 
 
 def _is_private(facts: os.stat_result) -> bool:
