@@ -35,8 +35,10 @@ OPTIONS = (
     *("", "--stall-timeout=10m", "--bind=cores", "--rdzv-backend=file"),
     *("--max-restarts=1", "--tee=3", "--max-restarts=1 --tee=3"),
 )
-# A child that the task has had since before its exec. It lives as long as the task.
-SIDECAR = '(while [ -e /proc/$$ ]; do sleep 0.2; done) <&- >&- 2>&- & echo $! >sidecar-$$; exec "$@"'
+# A child that the task has had since before its exec. It lives until the task has exited, reaped or not.
+SIDECAR = (
+    '(while grep -qs "^State:.[^Z]" /proc/$$/status; do sleep 0.2; done) <&- >&- 2>&- & echo $! >sidecar-$$; exec "$@"'
+)
 LINES, SAVE_BYTES = 200, 12  # as in soak_job.py
 LIMIT = 300  # seconds for one job
 

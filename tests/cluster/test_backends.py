@@ -20,7 +20,7 @@ def srun(cluster, name, rest, **variables):
         ("ucc", "ucc", ""),
     ],
 )
-@pytest.mark.sample(3)
+@pytest.mark.sample(1)
 def test_conformance(cluster, name, backend, more):
     check_conformance(lambda command: srun(cluster, name, f"--backend {backend} {more} -- {command}"), backend, "cpu")
 
@@ -32,6 +32,7 @@ def test_the_mpi_backend_has_a_timeout(cluster):
 
 
 @pytest.mark.parametrize("backend", ["ucc", "mpi"])
+@pytest.mark.sample(1)
 def test_uccs_own_trace(cluster, backend):
     cluster.program(ALL_REDUCE)
     trace = {"UCC_COLL_TRACE": "info", "UCC_LOG_FILE": "ucc.%p.log"}
@@ -115,7 +116,7 @@ def test_backends_that_register_on_import(cluster, module, backend, flags, asks)
         ("torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))", False),
     ],
 )
-@pytest.mark.sample(3)
+@pytest.mark.sample(1)
 def test_ranks_with_different_defaults(cluster, use, works):
     """As when one node lacks a GPU. That stops only a program that uses the default."""
     cluster.write(SMDDP, plugin("smddp"))

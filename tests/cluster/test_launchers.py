@@ -16,7 +16,7 @@ PLATFORMS = {
 
 
 @pytest.mark.parametrize("name", PLATFORMS)
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_two_ranks_meet_and_reduce(cluster, name):
     cluster.program(ALL_REDUCE)
     result = cluster.run(f"""
@@ -101,7 +101,7 @@ time.sleep(600 * is_first_attempt)
 
 
 @pytest.mark.parametrize("launcher", ["srun", "torchrun", *LIBRARIES])
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_two_launches_at_once(cluster, launcher):
     mpi = library(launcher if launcher in LIBRARIES else "mpich")
     start = {"srun": "srun -N2 -n3 --overlap", "torchrun": "torchrun --standalone --nproc-per-node 3 --no-python"}

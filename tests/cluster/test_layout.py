@@ -47,6 +47,7 @@ def show_env(cluster):
     ],
 )
 @pytest.mark.parametrize("command", ["trampoline -- env python p.py", f"{BARE} -- python p.py"])
+@pytest.mark.sample(8)
 def test_srun_layouts(cluster, show_env, srun, command):
     rows = cluster.run("srun -Q " + srun.replace("CMD", command)).quiet().rows
     assert [int(row["env"]["SLURM_PROCID"]) for row in rows] == list(range(int(rows[0]["env"]["SLURM_STEP_NUM_TASKS"])))

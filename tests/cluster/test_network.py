@@ -10,7 +10,7 @@ PORTS = """
 from _hpc_trampoline.launchers.identity import Identity
 from _hpc_trampoline.options import Options
 from _hpc_trampoline.rendezvous.endpoint import locate
-ports = locate(Identity("slurm", "n01", 0, 2, key="1 0 "), Options(), None, []).ports
+ports = locate(Identity("slurm", "n01", 0, 2, key="1 0 ", is_hpc=True), Options(), None, []).ports
 """
 
 

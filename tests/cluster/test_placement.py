@@ -47,6 +47,7 @@ def test_threads(cluster):
         ("-1", [None] * 4, [None] * 4),
     ],
 )
+@pytest.mark.sample(3)
 def test_masks(cluster, mask, devices, virtual):
     start = f"srun -N1 -n4 bash -c 'CUDA_VISIBLE_DEVICES={mask} {DRY}"
     result = cluster.run(f"{start} true'").quiet()

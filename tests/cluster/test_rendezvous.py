@@ -55,6 +55,7 @@ def test_c10d_assigns_ranks(cluster, command):
     assert result.variable("TORCHELASTIC_RUN_ID") == ["run7"] * 3 and not result.said
 
 
+@pytest.mark.full
 def test_c10d_keeps_a_launchers_ranks(cluster):
     result = cluster.run("srun -n3 -w n03,n01,n01 -m arbitrary trampoline --rdzv-backend c10d python p.py").quiet()
     check(result)
@@ -114,6 +115,7 @@ def test_an_endpoint_needs_no_shared_directory(cluster):
     assert "cannot post rank 0's address" in cluster.run(f"{start} --init-timeout 3 true").said
 
 
+@pytest.mark.full
 def test_file_again_after_a_crash(cluster):
     """The first run dies in the rendezvous, and leaves its file behind."""
     options = "--rdzv-backend file --rdzv-endpoint shared/meet --world-size 3"

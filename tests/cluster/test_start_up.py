@@ -75,7 +75,7 @@ import tempfile
     assert result.quiet().column("seen") == [["INFO", 1, "0"], ["INFO", 2, "1"]]
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_settings_between_torch_and_the_compiler(launch):
     result = launch(f"""import tempfile
 {TORCH}torch.manual_seed(0)

@@ -103,7 +103,7 @@ def test_under_mpirun(cluster, name):
     ],
     ids=["static", "c10d", "kubeflow-workers-only", "kubeflow"],
 )
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_without_a_launcher(cluster, line):
     cluster.program(ALL_REDUCE)
     result = cluster.run(f"for node in 1 0; do on n0$((node + 1)) {line} & done; wait $! && wait", timeout=180)

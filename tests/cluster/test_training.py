@@ -46,7 +46,7 @@ def test_other_backends(cluster, check_weights, name, flags):
 
 
 @pytest.mark.parametrize("template", ["train", "mpirun", "requeue"])
-@pytest.mark.sample(1)
+@pytest.mark.full
 def test_sbatch_templates(cluster, check_weights, template):
     script = ROOT / "slurm" / f"{template}.sbatch"
     cluster.run(f"sbatch -W -o out --ntasks-per-node=1 {script} {TRAIN} --save weights.pt").ok()
@@ -61,7 +61,7 @@ def test_the_template_for_one_task_a_node(cluster, check_weights):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-@pytest.mark.sample(1)
+@pytest.mark.full
 def test_installed_elsewhere(job, cluster, check_weights, source):
     """The wrapper's environment has no torch, and has PyPI's own `trampoline`, installed last."""
     leave_out = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")

@@ -14,7 +14,7 @@ SRUN = "srun -N3 -n3 --mpi=pmi2 trampoline"
         *(f"--backend {one}" for one in ("gloo", "cpu:gloo,cuda:nccl", "cpu:mpi,cuda:nccl", "mpi")),
     ],
 )
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_training(gpu, check_weights, flags):
     output = gpu.run(f"{SRUN} {flags} python {TRAIN} --save weights.pt").quiet().out
     assert output.count("ranks 3") == 6
@@ -28,6 +28,7 @@ def test_a_program_sees_what_it_sees_under_torchrun(gpus):
 
 
 @pytest.mark.parametrize("flags", ["", "--round-robin 2"])
+@pytest.mark.sample(1)
 def test_a_barrier_as_the_first_call(gpu, flags):
     """Unless it is told, NCCL guesses the device from the global rank, and warns."""
     gpu.program(f"""{TORCH}
@@ -67,7 +68,7 @@ def test_the_programs_own_group(gpu, flags, call, backend):
         ("", "-N2 -n2 trampoline --nproc-per-node 2", ""),
     ],
 )
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_a_mesh_of_two_dimensions(gpus, version, start, first_use):
     """With a first use, the program's group replaces the wrapper's."""
     gpus.program(f"""{TORCH}
@@ -122,6 +123,7 @@ def test_check(gpu):
 
 
 @pytest.mark.parametrize("flags", ["", "--z 0 --round-robin 2", "--compare nccl,mpi"])
+@pytest.mark.sample(1)
 def test_bench(gpu, flags):
     collectives = "all_reduce,reduce,broadcast,all_gather,reduce_scatter,all_to_all,pt2pt"
     sizes = f"--b 1K --e 1K --w 1 --n 2 --c {int(HAS_REAL_GPU)}"

@@ -43,6 +43,7 @@ os.environ["CUDA_VISIBLE_DEVICES"] = str(3 - int(os.environ["LOCAL_RANK"]))
 
 
 @FORMS
+@pytest.mark.sample(1)
 def test_cuda_in_a_forked_child_and_another_allocator(gpus, start):
     gpus.program(f"""{TORCH}
 if not os.fork():
@@ -84,7 +85,7 @@ def test_no_dist_init_selects_no_gpu(gpus):
 
 
 @pytest.mark.parametrize("rest", ["python p.py", f"python {TRAIN}", "--backend nccl python p.py", "check"])
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_two_ranks_on_one_gpu(gpu, rest):
     gpu.program(f"{TORCH}{GPU_SUM}")
     result = gpu.run(f"srun -N2 -n3 trampoline {rest}").refused("same GPU", "n01")

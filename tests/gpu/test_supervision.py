@@ -12,7 +12,7 @@ LOAD_BATCH = "def load_batch():\n    time.sleep(600)\n"
 
 
 @pytest.mark.parametrize("kind, culprit", list(zip(FAULTS, [0, 2, 2, 0], strict=True)))
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_a_fault_while_the_others_wait_in_nccl(gpu, kind, culprit):
     fault, status, detail = FAULTS[kind]
     reduce = "dist.all_reduce(one); torch.cuda.synchronize()"
@@ -32,7 +32,7 @@ def test_a_fault_while_the_others_wait_in_nccl(gpu, kind, culprit):
         ("srun -N2 -n2 --mpi=pmi2 trampoline python", OWN_GROUP, "dist.destroy_process_group()"),
     ],
 )
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_rank_0_ends_well_and_early(gpu, start, init, end):
     """It keeps its store up for rank 1, but only once its own files are closed."""
     gpu.program(f"""{TORCH}{init}{GPU_SUM}
@@ -89,7 +89,7 @@ def test_a_collective_that_times_out(gpu, init):
 
 
 @pytest.mark.parametrize("init, absent", [("", 0), ("", 1), (OWN_GROUP, 0), (OWN_GROUP, 1), ("dist.group.WORLD", 2)])
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_a_rank_that_never_comes_to_the_first_collective(gpu, init, absent):
     gpu.program(f"{TORCH}{LOAD_BATCH}meet(); {init}\nif RANK == {absent}: load_batch(){GPU_SUM}")
     result = gpu.run(f"{SRUN} --timeout 8 --grace 0 python p.py", **QUICK_ABORT)
@@ -129,6 +129,7 @@ def test_status_shows_who_waits_in_nccl(gpu):
 
 
 @pytest.mark.parametrize("slow", [1, None])
+@pytest.mark.sample(1)
 def test_a_slow_gpu_is_named(gpu, slow):
     """Every host runs ahead of its GPU, and waits at the same line."""
     gpu.program(f"""{TORCH}{OWN_GROUP}
@@ -149,6 +150,7 @@ dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("flags", ["", "--round-robin 2"])
+@pytest.mark.sample(1)
 def test_calls_that_never_complete_are_a_stall(gpu, flags):
     gpu.program(f"""{TORCH}{LOAD_BATCH}{GPU_SUM}{GPU_SUM}
 while True:
@@ -160,6 +162,7 @@ while True:
 
 
 @pytest.mark.parametrize("step", ["dist.all_reduce(total)", "dist.recv(total, 0) if RANK else dist.send(total, 1)"])
+@pytest.mark.sample(1)
 def test_a_slow_job_is_no_stall(gpu, step):
     gpu.program(f"{TORCH}{GPU_SUM}for _ in range(12):\n    time.sleep(1)\n    {step}")
     result = gpu.run("srun -N2 -n2 trampoline --stall-timeout 8 --grace 0 python p.py").ok()

@@ -24,7 +24,7 @@ def output_of(job, start, way):
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_as_under_plain_python(job, way):
     job.use("ordinary")
     job.write("p.py", job.read("p.py").replace("import __main__\n", f"import __main__\n{OWN_FILE}", 1))

@@ -92,6 +92,7 @@ def test_a_rank_that_never_uses_the_group_joins_at_its_end(job, pair, end):
 
 
 @pytest.mark.parametrize("other", ["pass", f"{TORCH.strip()}; dist.init_process_group('gloo')"])
+@pytest.mark.sample(1)
 def test_a_rank_that_will_never_join(job, other):
     job.program(f"if RANK < 2:\n    {TORCH.strip()}{EXCHANGE.format(0, 1)}else:\n    {other}")
     result = job.run("mpiexec -n 3 trampoline --grace 0 python p.py")
@@ -101,6 +102,7 @@ def test_a_rank_that_will_never_join(job, other):
 
 
 @pytest.mark.parametrize("use, absent", [("dist.barrier()", 0), ("dist.init_process_group('gloo')", 1)])
+@pytest.mark.sample(1)
 def test_a_rank_that_never_comes_to_the_start_of_the_group(job, use, absent):
     job.program(f"{TORCH}def load_batch():\n    time.sleep(600)\nif RANK == {absent}: load_batch()\n{use}")
     result = job.run("trampoline --nproc-per-node 2 --timeout 3 --grace 0 p.py")
@@ -134,7 +136,7 @@ dist.barrier()
         "torch.nn.functional.kept = kept; del kept",
     ],
 )
-@pytest.mark.sample(3)
+@pytest.mark.sample(1)
 def test_no_finalizer_is_lost(job, start, holder):
     """Some objects are older than torch's, which are frozen, and some are held by nothing else."""
     job.write(

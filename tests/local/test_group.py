@@ -29,7 +29,7 @@ show(ended=before > workers() == 0)
 
 @pytest.mark.parametrize("flags", ["", "--no-watch", "--backend mpi"])
 @pytest.mark.parametrize("case, status", [("leave 0", 0), ("leave 3", 3), ("free_model_last", 0)])
-@pytest.mark.sample(3)
+@pytest.mark.sample(1)
 def test_a_late_worker_gets_to_finish(job, flags, case, status):
     job.use("late_worker")
     result = job.run(f"mpiexec -n 2 trampoline {flags} -- python p.py {case}", timeout=60)
@@ -46,6 +46,7 @@ show(size=dist.get_world_size())
 
 
 @pytest.mark.parametrize("flags, seconds", [("", 1800), ("--timeout 2m", 120)])
+@pytest.mark.sample(1)
 def test_timeout(job, flags, seconds):
     job.program(f"""{TORCH}
 show(timeout=dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout.seconds)
@@ -54,6 +55,7 @@ show(timeout=dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout
 
 
 @pytest.mark.parametrize("flags", ["", "--no-dist-init"])
+@pytest.mark.sample(1)
 def test_backend_wins_with_one_notice(job, flags):
     job.program(f"""{TORCH}
 dist.init_process_group(backend="nccl")
@@ -91,6 +93,7 @@ show(timeout=timeout, size=dist.get_world_size(), env={"WORLD_SIZE": os.environ[
         ("", "dist.barrier()", "timeout=datetime.timedelta(hours=2)", 1800),
     ],
 )
+@pytest.mark.sample(2)
 def test_a_guarded_init(job, flags, before, arguments, seconds):
     job.program(f"{TORCH}{before}\nif not dist.is_initialized():\n    dist.init_process_group({arguments}){SHOW_GROUP}")
     assert job.run(f"mpiexec -n 2 trampoline {flags} python p.py").quiet().column("timeout") == [seconds] * 2
@@ -108,6 +111,7 @@ def test_a_guarded_init_that_cannot_work_is_skipped_under_dist_init(job):
 
 
 @pytest.mark.parametrize("start", [RUN, "trampoline --nproc-per-node 2 p.py"])
+@pytest.mark.sample(1)
 def test_settings_above_the_import_of_torch(job, start):
     job.program(f"""
 found = os.environ.get("TORCH_DISTRIBUTED_DEBUG")

@@ -27,7 +27,7 @@ def run(job, line="p.py", **libraries):
         ("import os; os.environ['A'] = '1'", ["first"]),
     ],
 )
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_the_leading_imports_are_done_once(job, between, shared):
     job.write("only_imports.py", "import json")
     job.write("own.py", NOTE)
@@ -67,7 +67,7 @@ def test_nothing_is_forked_for_a_program_that_acts_before_torch(job):
         ("from mpi4py import MPI; assert MPI.COMM_WORLD.size == 2", "imports mpi4py.MPI"),
     ],
 )
-@pytest.mark.sample(3)
+@pytest.mark.sample(1)
 def test_an_import_that_could_differ_between_ranks(job, text, reason):
     job.write("own.py", "import os\nassert os.environ['RANK']")
     job.write("p.py", f"import first, torch\nimport unsafe, last{SHOW}")

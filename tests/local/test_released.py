@@ -127,6 +127,7 @@ def test_report_and_log_names(job):
         ("absent", 127, "start-up", None),
     ],
 )
+@pytest.mark.sample(4)
 def test_statuses_and_failures(job, command, status, kind, rank):
     assert job.run(f"{BARE} --report run.json {command}; exit $?").status == status
     report = json.loads(job.read("run.json"))

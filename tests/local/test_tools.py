@@ -6,6 +6,7 @@ import pytest
 @pytest.mark.parametrize(
     "flags, words", [("--device xpu", "no such GPU"), ("--plot out.doc", ".png"), ("--collective pt2pt", "two ranks")]
 )
+@pytest.mark.sample(1)
 def test_bench_refuses_early(job, flags, words):
     assert job.run(f"trampoline bench {flags}").refused(words, status=2).out == ""
 

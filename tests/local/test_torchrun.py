@@ -118,6 +118,7 @@ def test_a_wrapper_further_in_takes_the_agents_ranks(job):
 
 
 @pytest.mark.parametrize("flag, forked", [("", True), ("--no-preload", False)])
+@pytest.mark.sample(1)
 def test_forked_ranks_look_like_fresh_ones(job, flag, forked):
     job.use("random_streams")
     result = job.run(f"trampoline --nproc-per-node 3 {flag} p.py", OMP_NUM_THREADS="2").quiet()
@@ -132,6 +133,7 @@ def test_forked_ranks_look_like_fresh_ones(job, flag, forked):
         ("import os; 'WORLD_SIZE' in os.environ and 'RANK' not in os.environ and os._exit(1)", "template died"),
     ],
 )
+@pytest.mark.sample(1)
 def test_an_unsafe_template_gives_way_to_fresh_interpreters(job, start, reason):
     job.use("random_streams")
     job.write("site/sitecustomize.py", start)

@@ -24,6 +24,7 @@ def check(result, ranks, timeout=7200):
         *(pytest.param(name, marks=pytest.mark.full) for name in ("fabric 2 1", "deepspeed")),
     ],
 )
+@pytest.mark.sample(2)
 def test_under_srun(cluster, name):
     result = run(cluster, f"srun -N2 --ntasks-per-node=1 trampoline -- python p.py {name}")
     check(result, 2, 1800 if name == "trainer" else 7200)  # on CPUs, Trainer drops ddp_timeout itself
@@ -31,7 +32,7 @@ def test_under_srun(cluster, name):
 
 
 @pytest.mark.parametrize("name", ["fabric", "lightning"])
-@pytest.mark.sample(1)
+@pytest.mark.full
 def test_lightning_starts_its_own_workers(cluster, name):
     """Lightning leaves Slurm's variables alone in a job named bash."""
     check(run(cluster, f"srun -N2 -n2 -J bash trampoline -- python p.py {name} 2 2"), 4)
@@ -41,6 +42,7 @@ def test_submitit(cluster):
     check(run(cluster, "python p.py submitit"), 2)
 
 
+@pytest.mark.full
 def test_accelerates_own_launcher(cluster):
     cluster.write("show.sh", "env | grep -v '^_' | sort")
     line = "accelerate launch --cpu --no_python sh show.sh"

@@ -21,12 +21,14 @@ def python(request, cluster):
     return f"{tools}/bin/" * (tools / "bin" / words.split()[0]).exists() + f"{words} {BIN}/python"
 
 
+@pytest.mark.sample(3)
 def test_the_mpi_backend(cluster, python):
     cluster.program(ALL_REDUCE)
     result = cluster.run(f"srun -N2 -n2 --mpi=pmi2 trampoline --backend mpi -- {python} p.py").ok()
     assert result.column("total") == [3, 3] and result.column("backend") == ["mpi"] * 2 and not result.said
 
 
+@pytest.mark.sample(3)
 def test_a_crash(cluster, python):
     cluster.program(failing(2, "import ctypes; ctypes.string_at(0)"))
     result = cluster.run(f"{cluster.launch} trampoline --no-dist-init --grace 0 -- {python} p.py")

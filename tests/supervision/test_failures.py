@@ -21,7 +21,7 @@ WAITS = {
         for column, others in enumerate(WAITS)
     ],
 )
-@pytest.mark.sample(6)
+@pytest.mark.sample(3)
 def test_a_fault_ends_the_job(site, kind, others, culprit):
     fault, status, detail = FAULTS[kind]
     imports, wait = WAITS[others]
@@ -54,6 +54,7 @@ def test_a_crash_under_slurms_pmix(slurm, kind, culprit):
 
 
 @pytest.mark.parametrize("name, more", [("mpich", ""), ("openmpi5", ""), ("mpich", "--kill-on-bad-exit")])
+@pytest.mark.sample(1)
 def test_a_save_after_a_broken_collective(slurm, name, more):
     slurm.use("save_after_broken_collective")
     result = slurm.run(f"{slurm.launch} {more} --mpi={SRUN_MPI[name]} trampoline python p.py", **library(name).env)
@@ -124,6 +125,7 @@ def test_a_failure_while_the_others_wait_in_mpi_finalize(slurm, name):
         ("closed_descriptors", 5, "status 5"),
     ],
 )
+@pytest.mark.sample(4)
 def test_an_odd_way_to_fail(site, way, status, detail):
     site.use("odd_failures")
     command = f"{site.launch} {site.pmi} trampoline --grace 0 --report run.json python p.py {way}"

@@ -16,6 +16,7 @@ STRICT = "--grace 0 --kill-after 0 --node-timeout 2"
         ("os.closerange(3, 100000); time.sleep(1); sys.exit()", 2),
     ],
 )
+@pytest.mark.sample(3)
 def test_a_rank_ends_well_and_early(site, leave, early):
     site.program(f"meet()\nif RANK == {early}:\n    {leave}\ntime.sleep(3); show()")
     assert len(site.run(f"{site.launch} trampoline {STRICT} python p.py").quiet().rows) == 2

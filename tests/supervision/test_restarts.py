@@ -78,7 +78,7 @@ def test_a_signal_in_the_grace_calls_the_restart_off(job):
         ("mpiexec -n 1 trampoline --nproc-per-node 4 --backend mpi --no-preload", 4),
     ],
 )
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_mpi_without_mpirun_and_after_a_restart(cluster, start, on_node):
     cluster.use("mpi_after_restart")
     result = cluster.run(f"{start} --max-restarts 1 --grace 0 python p.py", timeout=240).ok()

@@ -31,6 +31,7 @@ def test_a_stuck_ranks_line(cluster, start):
 
 
 @pytest.mark.parametrize("way, shown", [("gil", "holds the GIL: p.py:24 in load_batch"), ("stopped", "stopped")])
+@pytest.mark.sample(1)
 def test_a_rank_that_cannot_answer(job, way, shown):
     job.use("steps")
     job.run(f"{job.launch} trampoline python p.py {way} 1 & {ASK}; kill -CONT $(<up1); wait $!").quiet()
@@ -163,6 +164,7 @@ TOOL = """
 
 
 @pytest.mark.parametrize("start", ["mpiexec -n 3 trampoline", "trampoline --nproc-per-node 3"])
+@pytest.mark.sample(1)
 def test_wrap(job, start):
     job.write("tool", TOOL)
     job.program(ALL_REDUCE)

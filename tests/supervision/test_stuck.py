@@ -67,6 +67,7 @@ def test_differing_versions_get_a_warning(cluster):
 
 
 @pytest.mark.parametrize("backend", ["gloo", "mpi"])
+@pytest.mark.sample(1)
 def test_a_stall(cluster, backend):
     cluster.program(STUCK)
     result = cluster.run(
