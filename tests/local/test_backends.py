@@ -52,7 +52,7 @@ def test_device_map(job):
         "--backend xccl python p.py",
     ],
 )
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_an_absent_backend(job, rest):
     job.program(f"{TORCH}dist.init_process_group(*sys.argv[1:])")
     job.run(f"mpiexec -n 2 trampoline {rest}").refused("is not available here", "gloo, mpi")

@@ -93,7 +93,7 @@ show(timeout=timeout, size=dist.get_world_size(), env={"WORLD_SIZE": os.environ[
         ("", "dist.barrier()", "timeout=datetime.timedelta(hours=2)", 1800),
     ],
 )
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_a_guarded_init(job, flags, before, arguments, seconds):
     job.program(f"{TORCH}{before}\nif not dist.is_initialized():\n    dist.init_process_group({arguments}){SHOW_GROUP}")
     assert job.run(f"mpiexec -n 2 trampoline {flags} python p.py").quiet().column("timeout") == [seconds] * 2

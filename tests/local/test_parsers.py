@@ -11,7 +11,7 @@ from trampoline.plan import pyargs
 
 
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_random_python_commands(tmp_path, seed):
     """Python itself says what the words mean, once as typed and once as we split them."""
     probe = "import json, sys; print(json.dumps([sys.argv[1:], repr(sys.flags), sys.warnoptions, sys._xoptions]))"

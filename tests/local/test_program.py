@@ -90,7 +90,7 @@ def compare(job, form, wrapper="trampoline --no-dist-init --"):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.sample(13)
+@pytest.mark.sample(6)
 def test_forms(job, form):
     for name in ("probe.py", "sub/__main__.py", "sub/inner.py"):
         job.write(name, PROBE)

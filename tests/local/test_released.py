@@ -83,6 +83,7 @@ def test_each_flag_and_its_variable(monkeypatch, flag):
             parse(["python"])
 
 
+@pytest.mark.full
 def test_each_flag_launches(job):
     lines = (f"trampoline --dry-run {flag} {value or ''} python" for flag, value in FLAGS.items())
     assert len(job.run(" && ".join(lines), 180).ok().rows) == len(FLAGS)

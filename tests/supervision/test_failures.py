@@ -21,7 +21,7 @@ WAITS = {
         for column, others in enumerate(WAITS)
     ],
 )
-@pytest.mark.sample(3)
+@pytest.mark.sample(1)
 def test_a_fault_ends_the_job(site, kind, others, culprit):
     fault, status, detail = FAULTS[kind]
     imports, wait = WAITS[others]
@@ -34,7 +34,7 @@ def test_a_fault_ends_the_job(site, kind, others, culprit):
 
 @pytest.mark.parametrize("name", LIBRARIES)
 @pytest.mark.parametrize("kind", FAULTS)
-@pytest.mark.sample(4)
+@pytest.mark.sample(2)
 def test_a_fault_under_mpirun(cluster, name, kind):
     fault, status, detail = FAULTS[kind]
     cluster.program(failing(2, fault, "MPI.COMM_WORLD.Barrier()", "from mpi4py import MPI"))
@@ -106,6 +106,7 @@ def test_the_failed_rank_finishes_its_own_shutdown(site):
 
 
 @pytest.mark.parametrize("name", ["mpich", "openmpi5"])
+@pytest.mark.sample(1)
 def test_a_failure_while_the_others_wait_in_mpi_finalize(slurm, name):
     slurm.program("meet()\nif RANK == 2:\n    time.sleep(3)\n    sys.exit(3)")
     command = f"{slurm.launch} --mpi={SRUN_MPI[name]} trampoline --grace 0.5 python p.py"
@@ -125,7 +126,7 @@ def test_a_failure_while_the_others_wait_in_mpi_finalize(slurm, name):
         ("closed_descriptors", 5, "status 5"),
     ],
 )
-@pytest.mark.sample(4)
+@pytest.mark.sample(2)
 def test_an_odd_way_to_fail(site, way, status, detail):
     site.use("odd_failures")
     command = f"{site.launch} {site.pmi} trampoline --grace 0 --report run.json python p.py {way}"
@@ -141,6 +142,7 @@ def test_a_failure_after_the_coordinators_rank_has_ended(slurm):
 
 
 @pytest.mark.parametrize("culprit, others", [(0, "collective"), (2, "asleep")])
+@pytest.mark.sample(1)
 def test_a_killed_supervisor_takes_its_rank_along(slurm, culprit, others):
     imports, wait = WAITS[others]
     slurm.program(failing(culprit, "os.kill(os.getppid(), 9); time.sleep(600)", wait, imports))

@@ -36,6 +36,7 @@ def test_a_long_call_that_holds_the_gil(site):
 @pytest.mark.parametrize(
     "pause, go_on", [("scontrol suspend 1", "scontrol resume 1"), ("kill -STOP $ranks", "kill -CONT $ranks")]
 )
+@pytest.mark.sample(1)
 def test_a_suspended_job(slurm, pause, go_on):
     slurm.program("meet(); wait_for('resumed'); show()")
     result = slurm.run(f"""

@@ -7,7 +7,7 @@ RUN = "srun -N3 -n3 trampoline --grace 0 --kill-after 2 --report run.json"
 
 @pytest.mark.parametrize("node", ["n01", "n02"])
 @pytest.mark.parametrize("returns", [False, True])
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_a_lost_node_is_named_once(slurm, node, returns):
     slurm.program("meet(); time.sleep(600)")
     result = slurm.run(f"""

@@ -22,6 +22,7 @@ def test_a_signal_arrives_once_and_workers_get_it_as_without_the_wrapper(site):
 
 
 @pytest.mark.parametrize("launcher", ["openmpi4", "openmpi5", "torchrun"])
+@pytest.mark.sample(1)
 def test_a_signal_arrives_once_from_other_launchers(job, launcher):
     job.use("count_signals")
     start, name = "torchrun --standalone --nproc-per-node 3 --no-python", "TERM"
@@ -46,6 +47,7 @@ def test_every_save_completes(site):
 
 
 @pytest.mark.parametrize("name, status, mpi", [("USR2", 1, "mpich"), ("TERM", 143, "openmpi5"), ("USR1", 0, "mpich")])
+@pytest.mark.sample(1)
 def test_every_save_completes_with_mpi_up(slurm, name, status, mpi):
     slurm.use("save_on_signal")
     start = f"{slurm.launch} --mpi={SRUN_MPI[mpi]} trampoline {STRICT} python p.py {name} {status}"
@@ -70,6 +72,7 @@ def test_a_cancelled_job_with_no_handler(slurm):
 @pytest.mark.parametrize(
     "failure, window, delay", [("1 / 0", "30m", 0), ("sys.exit(1)", "1", 2), ("sys.exit(1)", "4", 0)]
 )
+@pytest.mark.sample(1)
 def test_a_signal_that_the_job_survives_hides_no_failure(site, failure, window, delay):
     site.program(f"""
         signal.signal(signal.SIGUSR1, lambda *_: mark(f"saved{{RANK}}"))

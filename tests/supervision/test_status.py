@@ -134,6 +134,7 @@ def test_a_rank_that_saves_checkpoints_is_no_straggler(cluster):
     assert cluster.report()["straggler"] is None
 
 
+@pytest.mark.full
 def test_a_rank_whose_worker_thread_lacks_a_core_is_no_straggler(job):
     job.use("starved_worker")
     job.run(f"{job.launch} trampoline python p.py", 180).quiet()

@@ -34,6 +34,7 @@ def test_the_coordinators_rank_never_comes(cluster):
 
 
 @pytest.mark.parametrize("flags", ["", "--no-watch"])
+@pytest.mark.sample(1)
 def test_a_rank_that_never_reaches_the_group(cluster, flags):
     cluster.write("slow/sitecustomize.py", "import os, time\nif os.environ.get('RANK') == '2':\n    time.sleep(600)")
     result = cluster.run(
@@ -87,7 +88,7 @@ def test_a_stall(cluster, backend):
         ("--round-robin 2", "dist.all_reduce(one)"),
     ],
 )
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_a_slow_job_is_no_stall(cluster, flags, step):
     cluster.program(f"""
         import torch, torch.distributed as dist
