@@ -1,6 +1,7 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
-JOBS ?= 3
+# Without root there is no cluster, and a larger share of the tests only waits.
+JOBS ?= $(if $(filter 0,$(shell id -u)),3,4)
 
 BIN := $(CURDIR)/.venv/bin
 
