@@ -3,6 +3,8 @@
 import pytest
 
 RUN = "trampoline --nproc-per-node 3"
+# Under this limit, older Pythons cache truncated bytecode, and every later import of it fails (CPython issue 126606).
+SMALL_FILES = "ulimit -f 8; export PYTHONDONTWRITEBYTECODE=1"
 
 
 def lines(rank, prefix=""):
@@ -62,7 +64,7 @@ def test_a_closed_reader_or_a_full_console_ends_no_job(job, rest):
 
 def test_a_log_that_cannot_grow_ends_no_job(job):
     job.program("for _ in range(500):\n    print('x' * 99)")
-    result = job.run(f"ulimit -f 8; {RUN} --tee 1 --log-dir logs p.py").ok()
+    result = job.run(f"{SMALL_FILES}; {RUN} --tee 1 --log-dir logs p.py").ok()
     assert len(result.out.splitlines()) == 1500 and result.said.count("cannot write a log") == 1
 
 
@@ -91,7 +93,7 @@ def test_a_reader_that_stalls_holds_up_no_restart(job):
 
 def test_with_no_room_for_a_backlog_nothing_is_lost(job):
     job.program("for _ in range(50):\n    os.write(1, (b'x' * 99 + b'\\n') * 1000)")
-    assert job.run(f"ulimit -f 8; {RUN} --tee 1 p.py | (sleep 2; wc -l)").quiet().out == "150000\n"
+    assert job.run(f"{SMALL_FILES}; {RUN} --tee 1 p.py | (sleep 2; wc -l)").quiet().out == "150000\n"
 
 
 @pytest.mark.parametrize("flags, path", [("--tee 3 --log-dir logs", "logs/latest"), ("--tee 3", "trampoline-*")])
