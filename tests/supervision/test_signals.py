@@ -149,6 +149,21 @@ def test_an_ignored_signal_stays_ignored(job):
     assert result.said.count("failed first") == 1 and "restarting" in result.said
 
 
+@pytest.mark.parametrize(
+    "launch", ["{site.launch} {site.pmi} {start} python", "{start} --nproc-per-node 3"], ids=["tasks", "nproc"]
+)
+@pytest.mark.parametrize("is_ignored", [False, True])
+def test_mpi_does_not_take_over_sighup(site, launch, is_ignored):
+    """The UCX in MPICH would catch it, and from then on print debug lines on standard output."""
+    site.program("meet(); os.kill(os.getpid(), signal.SIGHUP) if RANK == 1 else None; print('alive')")
+    start = "nohup trampoline" if is_ignored else "trampoline"
+    result = site.run(f"{launch.format(site=site, start=start)} p.py")
+    if is_ignored:
+        assert result.quiet().out == "alive\n" * 3
+    else:
+        assert result.status and "rank 1 on" in result.said and "SIGHUP" in result.said, result.err
+
+
 @pytest.mark.parametrize("target", ["-$!", "$!"], ids=["the group", "the task"])
 def test_a_stop_and_a_quick_continue(job, target):
     job.program("meet(); wait_for('go'); show()")

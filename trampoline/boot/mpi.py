@@ -17,7 +17,7 @@ from .client import SupervisorClient
 from .patches import exits, mpi4py_abort
 from .patches.import_hooks import around_import
 from .patches.mpi4py_init import held_back, redirect_init, setting
-from .stdlib import os, socket
+from .stdlib import os, signal, socket
 
 # The usual builds. Others fit differently, so this only decides what is left alone and what is advised.
 _FITS = {
@@ -67,6 +67,21 @@ def advise(family: str, launcher: str, pmi: str | None) -> str:
     return "try another of `srun --mpi=list`; a task can start MPI only once"
 
 
+@contextmanager
+def _keeping_sighup() -> Iterator[None]:
+    """Undoes what loading or starting MPI does to SIGHUP, unless the user has configured that.
+
+    UCX catches the signal, even under nohup, and answers it with debug lines on standard output.
+    """
+    handler = signal.getsignal(signal.SIGHUP)  # None if it is not Python's
+    try:
+        yield
+    finally:
+        if handler is not None and "UCX_DEBUG_SIGNO" not in os.environ:
+            signal.signal(signal.SIGHUP, handler)
+
+
+@_keeping_sighup()
 def load_library() -> None:
     """Load libmpi, if there is one, without starting it or leaving a module that the program has not imported."""
     with suppress(ImportError, RuntimeError, OSError):
@@ -97,6 +112,7 @@ class Mpi:
         """Whether the launcher offers what this library usually starts with."""
         return ("pmi" if self._config.pmi == "supervisor" else self._config.pmi) in _interfaces(self.family)
 
+    @_keeping_sighup()
     def start(self) -> None:
         """Starts MPI if it is required or fits. Otherwise the program's own import of mpi4py starts it."""
         config, options = self._config, self._config.options
