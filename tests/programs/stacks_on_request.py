@@ -1,17 +1,16 @@
+"""Each rank waits in a single call, to open a FIFO, so that its stack is the same whenever it is read."""
+
 import os
-import time
 
 from kit import RANK, mark
 
 
 def odd():
-    while not os.path.exists("told"):
-        time.sleep(0.5)
+    os.open("told", os.O_RDONLY)
 
 
 def usual():
-    while not os.path.exists("told"):
-        time.sleep(0.5)
+    os.open("told", os.O_RDONLY)
 
 
 mark(f"up{RANK}")

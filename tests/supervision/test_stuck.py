@@ -112,10 +112,10 @@ def test_calls_that_never_complete_are_a_stall(cluster):
 def test_stacks_on_request(cluster, ask):
     cluster.use("stacks_on_request")
     result = cluster.run(f"""
-        srun -N2 -n3 trampoline python p.py 2>err &
+        mkfifo told; srun -N2 -n3 trampoline python p.py 2>err &
         wait_for up0 up1 up2; sleep 0.5
         {ask}
-        wait_for err; touch told; wait $!; status=$?; cat err >&2; exit $status
+        wait_for err; exec 3<>told; wait $!; status=$?; cat err >&2; exit $status
     """)
     assert result.ok().said.count("rank 1 is in odd; ranks 0,2 are in usual") == 1
 
