@@ -155,11 +155,11 @@ def test_an_ignored_signal_stays_ignored(job):
 @pytest.mark.parametrize("is_ignored", [False, True])
 def test_mpi_does_not_take_over_sighup(site, launch, is_ignored):
     """The UCX in MPICH would catch it, and from then on print debug lines on standard output."""
-    site.program("meet(); os.kill(os.getpid(), signal.SIGHUP) if RANK == 1 else None; print('alive')")
+    site.program("meet(); os.kill(os.getpid(), signal.SIGHUP) if RANK == 1 else None; show()")
     start = "nohup trampoline" if is_ignored else "trampoline"
     result = site.run(f"{launch.format(site=site, start=start)} p.py")
     if is_ignored:
-        assert result.quiet().out == "alive\n" * 3
+        assert sorted(result.quiet().out.splitlines()) == [f'{{"rank": {rank}}}' for rank in range(3)]
     else:
         assert result.status and "rank 1 on" in result.said and "SIGHUP" in result.said, result.err
 
