@@ -171,9 +171,10 @@ class Job:
             try:
                 out, err = process.communicate(timeout=timeout)
             except subprocess.TimeoutExpired as late:
+                stacks = self._stacks()
                 os.killpg(process.pid, signal.SIGKILL)
                 output = (late.stdout or b"") + (late.stderr or b"")
-                raise AssertionError(f"still running after {timeout} s\n{output.decode()}") from None
+                raise AssertionError(f"still running after {timeout} s\n{output.decode()}\n{stacks}") from None
         self._check_for_internal_errors(out + err)
         assert not list(self.directory.glob(".trampoline*"))
         return Result(process.returncode, out, CHATTER.sub("", err))
@@ -184,11 +185,21 @@ class Job:
         for text in (output, *(path.read_text(errors="replace") for path in files)):
             assert "trampoline: internal error" not in text, text
 
+    def _processes(self):
+        found = psutil.process_iter(["pid", "cwd", "status", "cmdline"])
+        return [one.info for one in found if one.info["cwd"] == str(self.directory)]
+
+    def _stacks(self):
+        """Where this test's processes are. A rare hang may not come again."""
+        lines = []
+        for process in self._processes():
+            command = ["timeout", "5", BIN / "py-spy", "dump", "--nonblocking", "--pid", str(process["pid"])]
+            lines += [str(process), subprocess.run(command, capture_output=True, text=True).stdout]
+        return "\n".join(lines)
+
     def _leftovers(self):
         for _ in range(250):
-            found = [
-                one.info for one in psutil.process_iter(["cwd", "cmdline"]) if one.info["cwd"] == str(self.directory)
-            ]
+            found = self._processes()
             if not found:
                 break
             time.sleep(0.02)
