@@ -155,7 +155,8 @@ def test_an_ignored_signal_stays_ignored(job):
 @pytest.mark.parametrize("is_ignored", [False, True])
 def test_mpi_does_not_take_over_sighup(site, launch, is_ignored):
     """The UCX in MPICH would catch it, and from then on print debug lines on standard output."""
-    site.program("meet(); os.kill(os.getpid(), signal.SIGHUP) if RANK == 1 else None; show()")
+    imports = "import torch; " if "--nproc-per-node" in launch else ""  # then the template loads MPI
+    site.program(f"{imports}meet(); os.kill(os.getpid(), signal.SIGHUP) if RANK == 1 else None; show()")
     start = "nohup trampoline" if is_ignored else "trampoline"
     result = site.run(f"{launch.format(site=site, start=start)} p.py")
     if is_ignored:
