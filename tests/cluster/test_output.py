@@ -42,14 +42,19 @@ def test_an_unwritable_directory(cluster):
     assert result.said.count("cannot write logs") == result.said.count("cannot write the report") == 1
 
 
+@pytest.mark.parametrize("stream", ["stdout", "stderr"])
 @pytest.mark.parametrize("python", ["python", "python -u"])
-def test_the_disk_fills_up(cluster, python):
-    cluster.program("meet()\nfor _ in range(2000):\n    print('x' * 99)\nprint('last', RANK)")
+def test_the_disk_fills_up(cluster, python, stream):
+    """Under -u the ranks' lines mix on the console, as with no wrapper. So each rank has a character of its own."""
+    characters = "@#~"
+    cluster.program(f"meet()\nfor _ in range(2000):\n    print({characters!r}[RANK] * 99, file=sys.{stream})")
     result = cluster.run(f"""
         mkdir disk; mount -t tmpfs -o size=64k tmpfs disk
         mpiexec -n 3 {BARE} --log-dir disk --report disk/report.json {python} p.py
+        status=$?; cat disk/latest/rank-* >logs; exit $status
     """).ok()
-    assert all(f"last {rank}" in result.out for rank in range(3))
+    logs, console = cluster.read("logs"), result.out if stream == "stdout" else result.err
+    assert logs and [(logs + console).count(character) for character in characters] == [2000 * 99] * 3
     assert result.said.count("output goes on at the console") == 1
 
 

@@ -37,4 +37,14 @@ def _fall_back_to_console(file: Any, console: PrivateFd, client: SupervisorClien
             client.log_once(f"warning: cannot write a log ({error.strerror}), so output goes on at the console.")
             return write(data)
 
-    file.write = write_somewhere
+    def write_all(data: bytes) -> Any:
+        """A disk that fills takes a part of one write. Under `python -u`, Python would drop the rest."""
+        written = write_somewhere(data)
+        while written and written < memoryview(data).nbytes:
+            more = write_somewhere(bytes(data)[written:])
+            if not more:  # a non-blocking pipe is full
+                break
+            written += more
+        return written
+
+    file.write = write_all
