@@ -3,10 +3,14 @@
 CUDA_TORCH ?= torch==2.14.1
 
 # 5.5 GB. The last two packages are the headers that the stand-in is compiled with.
-.envs/cuda/installed: setup.cfg
+.envs/cuda/has-torch:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet '$(CUDA_TORCH)' numpy mpich --editable '.[mpi]' \
-		'nvidia-cuda-crt==13.0.*' 'nvidia-cuda-cccl==13.0.*'
+	$(@D)/bin/pip install --quiet '$(CUDA_TORCH)' numpy mpich 'nvidia-cuda-crt==13.0.*' 'nvidia-cuda-cccl==13.0.*'
+	touch $@
+
+# After .venv, because two editable installs at once would write the same egg-info.
+.envs/cuda/installed: setup.cfg .envs/cuda/has-torch | .venv/installed-for-tests
+	$(@D)/bin/pip install --quiet --editable '.[mpi]'
 	touch $@
 
 .envs/stand-in/installed: .envs/cuda/installed $(wildcard tests/gpu/stand_in/*)
