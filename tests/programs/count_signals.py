@@ -18,7 +18,7 @@ signal.set_wakeup_fd(counter)  # a byte for each signal, even where Python would
 if worker:
     wait_for(f"worker{worker}")
 mark(f"up{RANK}" if worker else f"worker{os.getpid()}")
-wait_for("up0", "up1", "up2")
+wait_for("sent")
 time.sleep(2)
 os.write(counter, b".")
 count = len(os.read(seen, 64)) - 1

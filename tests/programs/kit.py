@@ -28,6 +28,14 @@ def meet():
     wait_for(*(f"up{rank}" for rank in range(int(os.environ["WORLD_SIZE"]))))
 
 
+def pollfd(fifo):
+    """For libc's poll, which then waits until a script writes to the FIFO, and which any handled signal cuts short."""
+    import ctypes
+    import select
+
+    return (ctypes.c_int * 2)(os.open(fifo, os.O_RDWR), select.POLLIN)
+
+
 def published():
     words = ("RANK", "SIZE", "MASTER", "RUN_ID", "IFNAME", "PROCID", "STEP_NUM_TASKS", "NODENAME")
     return {name: value for name, value in os.environ.items() if any(word in name for word in words)}

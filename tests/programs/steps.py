@@ -8,7 +8,7 @@ import time
 
 import torch
 import torch.distributed as dist
-from kit import RANK, mark, wait_for
+from kit import RANK, mark, pollfd, wait_for
 
 WAY, ODD = sys.argv[1], int(sys.argv[2])
 
@@ -21,7 +21,7 @@ def load_batch(step):
     if WAY == "stuck":
         wait_for("go")
     elif WAY == "gil":
-        assert ctypes.PyDLL(None).sleep(8) == 0, "the sleep was cut short"
+        assert ctypes.PyDLL(None).poll(pollfd("told"), 1, -1) == 1, "the wait was cut short"
     elif WAY == "stopped":
         os.kill(os.getpid(), signal.SIGSTOP)
     elif WAY == "differs":

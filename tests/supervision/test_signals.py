@@ -11,11 +11,12 @@ from harness import BIN, SRUN_MPI, check_summary, library
 
 STRICT = "--grace 0 --kill-after 0 --report run.json"
 UP = "wait_for up0 up1 up2"
+SENT = "touch sent; wait $!"
 
 
 def test_a_signal_arrives_once_and_workers_get_it_as_without_the_wrapper(site):
     site.use("count_signals")
-    script = "rm -f up? ; {} python p.py & " + f"{UP}; {site.signal('USR1')}; wait $!"
+    script = "rm -f up? sent; {} python p.py & " + f"{UP}; {site.signal('USR1')}; {SENT}"
     bare = site.run(script.format(f"{site.launch} bash -c 'RANK=${{SLURM_PROCID:-$PMI_RANK}} exec \"$@\"' -")).ok()
     wrapped = site.run(script.format(f"{site.launch} trampoline")).ok()
     assert wrapped.rows == bare.rows and wrapped.column("own") == [1] * 3
@@ -28,13 +29,13 @@ def test_a_signal_arrives_once_from_other_launchers(job, launcher):
     start, name = "torchrun --standalone --nproc-per-node 3 --no-python", "TERM"
     if launcher != "torchrun":
         start, name = f"{library(launcher).mpirun} -n 3", "USR1"
-    result = job.run(f"{start} trampoline python p.py & {UP}; kill -{name} $!; wait $!")
+    result = job.run(f"{start} trampoline python p.py & {UP}; kill -{name} $!; {SENT}")
     assert result.column("own") == result.column("worker") == [1] * 3
 
 
 def test_a_signal_to_one_task_reaches_its_rank_alone(job):
     job.use("count_signals")
-    result = job.run(f"{job.launch} trampoline python p.py & {UP}; kill -USR1 $(ps -o ppid= $(<up1)); wait $!").quiet()
+    result = job.run(f"{job.launch} trampoline python p.py & {UP}; kill -USR1 $(ps -o ppid= $(<up1)); {SENT}").quiet()
     assert (result.column("own"), result.column("worker")) == ([0, 1, 0], [0, 0, 0])
 
 
@@ -137,7 +138,7 @@ def test_pkill_reaches_each_rank_once(cluster, pattern):
     """The cluster's PID namespace holds only this job. srun's own command line has a word at its end."""
     cluster.use("count_signals")
     start = f"{cluster.launch} sh -c 'exec trampoline python p.py' -"
-    assert cluster.run(f"{start} & {UP}; pkill -USR1 {pattern}; wait $!").quiet().column("own") == [1] * 3
+    assert cluster.run(f"{start} & {UP}; pkill -USR1 {pattern}; {SENT}").quiet().column("own") == [1] * 3
 
 
 def test_an_ignored_signal_stays_ignored(job):
@@ -180,6 +181,6 @@ def test_a_signal_arrives_once_after_the_witness_was_killed(job):
     job.use("count_signals")
     result = job.run(f"""
         set -m; trampoline --nproc-per-node 3 p.py & {UP}
-        kill -9 $(pgrep -P $! -x cat); sleep 0.3; kill -USR1 -- -$!; wait $!
+        kill -9 $(pgrep -P $! -x cat); sleep 0.3; kill -USR1 -- -$!; {SENT}
     """)
     assert result.ok().column("own") == [1] * 3

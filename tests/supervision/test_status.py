@@ -34,7 +34,8 @@ def test_a_stuck_ranks_line(cluster, start):
 @pytest.mark.sample(1)
 def test_a_rank_that_cannot_answer(job, way, shown):
     job.use("steps")
-    job.run(f"{job.launch} trampoline python p.py {way} 1 & {ASK}; kill -CONT $(<up1); wait $!").quiet()
+    go_on = "kill -CONT $(<up1); echo 1<>told"
+    job.run(f"mkfifo told; {job.launch} trampoline python p.py {way} 1 & {ASK}; {go_on}; wait $!").quiet()
     assert job.report("json")["ranks"][1]["where"] == shown and shown in job.read("text").splitlines()[2]
 
 
@@ -89,10 +90,14 @@ def test_a_firewall_that_rejects(cluster):
 
 
 def test_a_rank_that_holds_the_gil_where_py_spy_may_not_read(cluster):
-    cluster.program("import ctypes; meet(); RANK and ctypes.PyDLL(None).sleep(4)")
+    cluster.program("import ctypes; told = pollfd('told'); meet(); RANK and ctypes.PyDLL(None).poll(told, 1, -1)")
     cluster.write("bin/py-spy", "#!/bin/sh\necho 'Permission Denied' >&2; exit 1")
     start = "unshare --mount sh -c 'mount --bind bin/py-spy $(which py-spy); exec trampoline --nproc-per-node 2 p.py'"
-    cluster.run(f"{start} & wait_for up0 up1; trampoline status --json >json; wait $!").quiet()
+    cluster.run(f"""
+        mkfifo told; {start} & wait_for up0 up1
+        until trampoline status --json >json && grep -q "holds the GIL" json; do :; done
+        echo >told; wait $!
+    """).quiet()
     assert cluster.report("json")["ranks"][1]["where"] == "holds the GIL"
 
 
