@@ -45,7 +45,7 @@ def test_uccs_own_trace(cluster, backend):
     "name, variables",
     [("mpich", {}), ("openmpi5", {}), ("ucc", {"OMPI_MCA_coll": "^ucc"}), ("ucc", {"OMPI_MCA_coll_ucc_enable": "0"})],
 )
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_ucc_never_falls_back(cluster, name, variables):
     cluster.program(f"{TORCH}dist.barrier(); show()")
     assert srun(cluster, name, "--backend ucc python p.py", **variables).refused("UCC").rows == []
@@ -59,7 +59,7 @@ def test_ucc_that_fails_to_start(cluster):
 @pytest.mark.parametrize(
     "name, backend, flags", [("mpich", "mpi", ""), ("openmpi5", "mpi", "--no-dist-init"), ("ucc", "ucc", "")]
 )
-@pytest.mark.sample(1)
+@pytest.mark.full
 def test_own_store_on_master_port(cluster, name, backend, flags):
     """In the manner of PARAM-Comms."""
     cluster.program(f"""{TORCH}
@@ -96,7 +96,7 @@ if RANK != 1:
         (SMDDP, "smddp", "", True),
     ],
 )
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 def test_backends_that_register_on_import(cluster, module, backend, flags, asks):
     cluster.write(module, plugin(backend))
     cluster.program(TORCH + f"dist.init_process_group('{backend}')" * asks + ALL_REDUCE)

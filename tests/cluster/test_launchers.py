@@ -44,6 +44,7 @@ def test_an_indexed_job_on_the_hosts_network(cluster):
     cluster.run("JOB_COMPLETION_INDEX=1 trampoline --world-size 2 true").refused("MASTER_ADDR", status=2)
 
 
+@pytest.mark.full
 def test_a_jobset_with_several_replicas(cluster):
     cluster.program(ALL_REDUCE)
     result = cluster.run("""
@@ -59,6 +60,7 @@ def test_a_jobset_with_several_replicas(cluster):
     assert result.column("host") == ["js-w-0-0", "js-w-0-1", "js-w-1-0", "js-w-1-1"]
 
 
+@pytest.mark.full
 def test_kubeflow_with_workers_only(cluster):
     pet = "PET_RDZV_BACKEND=c10d PET_RDZV_ENDPOINT=n01:29400 PET_RDZV_ID=job PET_NNODES=2:2 PET_NPROC_PER_NODE=2"
     assert pods(cluster, ("n01", pet), ("n02", pet)).quiet().column("total") == [10] * 4

@@ -14,7 +14,7 @@ pairs = pytest.mark.parametrize("name, plugin", [(n, p) for n in LIBRARIES for p
 
 
 @pairs
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 def test_torch_only_program(cluster, name, plugin):
     cluster.program(f"{ALL_REDUCE}assert ('mpi4py.MPI' in sys.modules) == {plugin == SRUN_MPI[name]}")
     result = cluster.run(f"srun -N2 -n2 --mpi={plugin} {RUN}", **library(name).env)

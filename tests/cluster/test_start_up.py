@@ -23,6 +23,7 @@ def launch(request, cluster):
     return run
 
 
+@pytest.mark.full
 def test_a_program_sees_what_it_sees_under_torchrun(cluster):
     assert [row["total"] for row in check_as_under_torchrun(cluster, "gloo")] == [3, 3]
 

@@ -16,6 +16,7 @@ def test_check_merges_equal_nodes(cluster):
 
 
 @pytest.mark.parametrize("flags, backend", [("--backend mpi", "mpi"), ("--no-dist-init", "gloo")])
+@pytest.mark.sample(1)
 def test_check_as_json(cluster, flags, backend):
     (report,) = cluster.run(f"{SRUN} trampoline {flags} check --json").quiet().rows
     assert report["ok"] and report["backend"] == backend
@@ -63,7 +64,7 @@ def test_wrong_values_are_found(cluster):
 
 
 @pytest.mark.parametrize("blocking", [0, 1])
-@pytest.mark.sample(1)
+@pytest.mark.full
 def test_bench_every_collective(cluster, blocking):
     flags = f"--collective {','.join(COLLECTIVES)} --b 24 --e 6K --f 16 --w 1 --n 2 --z {blocking} --c 1"
     command = (

@@ -82,7 +82,7 @@ def test_threads_and_cores_follow_each_ranks_share(cluster):
 
 
 @pytest.mark.parametrize("name", ["mpich", "openmpi5"])
-@pytest.mark.sample(1)
+@pytest.mark.full
 def test_under_mpirun(cluster, name):
     cluster.program(ALL_REDUCE)
     mpi = library(name)

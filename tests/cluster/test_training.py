@@ -39,7 +39,7 @@ def test_mpirun_outside_slurm(cluster, check_weights, name):
         ("mpich", "--round-robin 3"),
     ],
 )
-@pytest.mark.sample(1)
+@pytest.mark.full
 def test_other_backends(cluster, check_weights, name, flags):
     command = f"srun -N2 -n3 --mpi={SRUN_MPI[name]} {TRAINING.replace(' -- ', f' {flags} -- ')}"
     check_weights(cluster, cluster.run(command, **library(name).env).quiet().out, 3)

@@ -73,6 +73,7 @@ ThreadPoolExecutor().submit(dist.barrier).result()
 
 
 @pytest.mark.parametrize("init, end", [("", ""), ("dist.init_process_group('nccl')", "dist.destroy_process_group()")])
+@pytest.mark.sample(1)
 def test_a_mesh_where_each_task_sees_one_gpu(gpus, init, end):
     gpus.program(f"{KIT}{init}\ndist.init_device_mesh('cuda', (2,)){SHOW_DEVICE}{end}")
     result = gpus.run("srun -N1 -n2 sh -c 'CUDA_VISIBLE_DEVICES=$SLURM_LOCALID exec trampoline python p.py'").quiet()
@@ -122,7 +123,7 @@ def test_virtual_local_rank(gpus):
     "variables, words",
     [({"STAND_IN_DRIVER": "12040"}, "driver on your system is too old"), ({}, "built for CPUs only")],
 )
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 def test_gpus_that_torch_cannot_use(stand_in, rest, variables, words):
     stand_in.program(f"{TORCH}show(trained=True)")
     if not variables:

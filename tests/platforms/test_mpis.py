@@ -39,6 +39,7 @@ def test_a_failure(cluster, mpi):
     check_summary(cluster, result, 2, 3, "status 3")
 
 
+@pytest.mark.sample(1)
 def test_without_its_mpiexec(cluster, mpi):
     cluster.program(ALL_REDUCE)
     result = cluster.run("srun -N2 -n2 trampoline --nproc-per-node 2 --backend mpi p.py", 240, **mpi[1])

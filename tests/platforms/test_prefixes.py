@@ -21,7 +21,7 @@ def python(request, cluster):
     return f"{tools}/bin/" * (tools / "bin" / words.split()[0]).exists() + f"{words} {BIN}/python"
 
 
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 def test_the_mpi_backend(cluster, python):
     cluster.program(ALL_REDUCE)
     result = cluster.run(f"srun -N2 -n2 --mpi=pmi2 trampoline --backend mpi -- {python} p.py").ok()

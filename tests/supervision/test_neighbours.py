@@ -38,6 +38,7 @@ def test_a_sidecars_signal_reaches_the_ranks(job):
 
 
 @pytest.mark.parametrize("start", ["trampoline --nproc-per-node 2", "mpiexec -n 2 trampoline"])
+@pytest.mark.sample(1)
 def test_two_launches_with_one_master_port(cluster, start):
     """The first launch's rank 1 and the second's rank 0 are late, so the other two would meet."""
     cluster.program(f"""{TORCH}
