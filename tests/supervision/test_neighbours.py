@@ -1,17 +1,30 @@
 """What shares a task, a node or a port with a job is left alone, and odd surroundings do not break it."""
 
+import gzip
+
 import pytest
 from harness import ALL_REDUCE, TORCH, failing
 
 FIRST_ATTEMPT = 'os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"'
 
 
-def test_a_compressed_log_outlives_a_failure(site):
+@pytest.mark.parametrize("streams", ["", "2>&1"])
+def test_a_compressed_log_outlives_a_failure(site, streams):
+    """It is slow to finish, and Slurm kills what is left on a node once the last task there has ended."""
     site.program(failing(1, "sys.exit(3)"))
-    task = "exec trampoline --grace 0 python p.py > >(gzip >log$$.gz; echo >done$$)"
+    task = f"exec trampoline --grace 0 python p.py > >((cat; sleep 0.3) | gzip >log$$.gz) {streams}"
     assert site.run(f"{site.launch} bash -c '{task}'").status == 3
-    assert site.run("zcat log*.gz").quiet().out.count("unflushed") == 3 or site.nodes  # Slurm clears up after a task
-    assert site.run("ls log*.gz").out.count("log") == 3
+    logs = "".join(gzip.decompress(path.read_bytes()).decode() for path in site.directory.glob("log*.gz"))
+    assert logs.count("unflushed") == 3 and logs.count("failed first") == bool(streams)
+
+
+def test_a_filter_that_a_sidecar_keeps_open_holds_no_task(job):
+    job.program("show()")
+    result = job.run("""
+        (exec > >(cat); sleep 600 & echo $! >sidecar; exec trampoline --nproc-per-node 2 p.py)
+        status=$?; kill $(<sidecar); exit $status
+    """)
+    assert len(result.quiet().rows) == 2
 
 
 def test_a_sidecar_and_its_orphans_outlive_a_restart(job):

@@ -28,6 +28,11 @@ class Descendants:
         if _has_children() or os.getpid() == 1:  # PID 1 inherits a whole container's orphans
             self._mark = os.environ[_MARK] = os.urandom(8).hex()
 
+    @property
+    def may_have_others(self) -> bool:
+        """Whether a process below the supervisor may stem from no rank."""
+        return self._mark is not None
+
     def exclude(self, pid: int, is_running: bool) -> None:
         """Notes the start or the end of a short-lived helper of the supervisor's."""
         if is_running:

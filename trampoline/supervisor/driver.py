@@ -342,6 +342,10 @@ class Supervisor:
         self._signals.stop()
         self._saves.close()
         self._starter.close(has_started_mpi=self._task.ranks[0].has_started_mpi)
+        if self._descendants.may_have_others:
+            from .output.filters import let_filters_finish
+
+            let_filters_finish()
         if (how.cancels_step or self._cancels_step) and self._identity.step:
             slurm.cancel_step(self._identity.step)
         if how.signal:
