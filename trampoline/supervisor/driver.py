@@ -28,6 +28,7 @@ from . import state
 from .descendants import Descendants
 from .join import Joined, Rendezvous
 from .memory import OomWatch
+from .output.filters import let_filters_finish
 from .rank import Rank
 from .saves import SaveWatch
 from .signals import Signals
@@ -343,8 +344,6 @@ class Supervisor:
         self._saves.close()
         self._starter.close(has_started_mpi=self._task.ranks[0].has_started_mpi)
         if self._descendants.may_have_others:
-            from .output.filters import let_filters_finish
-
             let_filters_finish()
         if (how.cancels_step or self._cancels_step) and self._identity.step:
             slurm.cancel_step(self._identity.step)
