@@ -29,7 +29,7 @@ def meet():
 
 
 def pollfd(fifo):
-    """For libc's poll, which then waits until a script writes to the FIFO, and which any handled signal cuts short."""
+    """Opens a FIFO as a `struct pollfd`. libc's poll on it lasts until a script writes, or any signal is handled."""
     import ctypes
     import select
 

@@ -38,7 +38,7 @@ def _fall_back_to_console(file: Any, console: PrivateFd, client: SupervisorClien
             return write(data)
 
     def write_all(data: bytes) -> Any:
-        """A disk that fills takes a part of one write. Under `python -u`, Python would drop the rest."""
+        """Writes again what a short write has left, as on a disk that fills. `python -u` would drop it."""
         written = write_somewhere(data)
         while written and written < memoryview(data).nbytes:
             more = write_somewhere(bytes(data)[written:])

@@ -13,7 +13,7 @@ _MAX_WAIT = 2.0  # a filter sees no end of its input while a sidecar has the sam
 
 
 def let_filters_finish() -> None:
-    """Closes this process's ends of their pipes, and waits for them. Nothing can be printed after it."""
+    """Closes the pipes to this task's filters, and waits for those to exit. Nothing can be printed after it."""
     own_files = processes.open_files()
     pipes = {path for fd, path in own_files.items() if fd in (1, 2) and path.startswith("pipe:")}
     filters = [pid for pid in processes.descendants(os.getpid()) if processes.open_files(pid).get(0) in pipes]
