@@ -29,6 +29,7 @@ from trampoline.rendezvous.dialer import Dialer
 from trampoline.rendezvous.endpoint import Location
 from trampoline.rendezvous.secret import SecretSource, new_secret
 from trampoline.system import network
+from trampoline.system.commands import Commands
 from trampoline.system.loop import Loop
 
 PER_NODE = 8
@@ -115,13 +116,13 @@ def be_tasks(location: Location, mine: range, tasks: int, mode: str) -> None:
 def be_coordinator(location: Location, listener: socket.socket, tasks: int, mode: str) -> None:
     start, before = time.monotonic(), resource.getrusage(resource.RUSAGE_SELF)
     gc.disable()  # as in the wrapper, until the supervisor's loop runs
-    server = Server(listener, location, request(0, tasks), {}, print)
+    server = Server(listener, location, request(0, tasks), Options(), {}, print)
     ours = server.gather(m.Endpoint((), 0), TIMEOUT)
     rendezvous = time.process_time()
     gc.freeze()
     gc.enable()
     loop, report = Loop(), Report(Identity("simulation", "node00000", 0, tasks), "train.py", time.time(), None)
-    Coordinator(loop, Options(), report, server, print).start(is_watched=True)
+    Coordinator(loop, Options(), report, server, print).start(True, Commands(loop))
     ours.send(m.AttemptBegun(0))
 
     def received(message: m.Message) -> None:

@@ -1,6 +1,7 @@
 """The wrapper's own messages: on standard error, with a cause and a fix."""
 
 import os
+import select
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -29,6 +30,8 @@ class Aborted(Exception):
         self.status = status
 
 
+_READERS_TIME = 2.0  # seconds
+
 _write_stderr: Callable[[bytes], object] | None = None
 
 
@@ -41,6 +44,17 @@ def log(text: str, fd: int = 2) -> None:
         return
     with suppress(OSError):
         os.write(fd, data)
+
+
+def log_without_blocking() -> None:
+    """From now on, drops the lines that standard error has no room for. Its reader may be on a lost node."""
+
+    def write(data: bytes) -> None:
+        with suppress(OSError):
+            if select.select([], [2], [], _READERS_TIME)[1]:
+                os.write(2, data[: select.PIPE_BUF])
+
+    send_logs_to(write)
 
 
 def send_logs_to(write: Callable[[bytes], object] | None) -> None:

@@ -12,7 +12,7 @@ from .coordinator.report import Report
 from .errors import Aborted, LaunchError, NotAdmitted, log
 from .launchers import slurm
 from .launchers.identity import Identity
-from .options import OWN_RENDEZVOUS, Options, Tool
+from .options import Options, Tool
 from .plan import command as commands
 from .plan import ignored_options
 from .plan.command import Command
@@ -78,7 +78,7 @@ def refuse(error: LaunchError, options: Options | None = None, owes_json: bool =
 def _meet(rendezvous: Rendezvous, options: Options, command: Command) -> None:
     """Joins the rendezvous. Under --rdzv-backend mpi, the supervisor does that once the rank has started MPI."""
     try:
-        if options.rdzv_backend not in OWN_RENDEZVOUS:
+        if not options.has_own_rendezvous:
             rendezvous.join_through_torch(command)
         elif options.rdzv_backend != "mpi":
             rendezvous.open()
@@ -105,8 +105,10 @@ def _rank_spec(rendezvous: Rendezvous, options: Options, command: Command, tool:
     """Decides whether the ranks go through boot, and whether they are watched. All tasks decide alike."""
     identity = rendezvous.identity
     boots, must_watch, world_size = True, bool(options.watch), identity.size
+    requeues = slurm.restart_count(os.environ)
     if rendezvous.joined:
         job = rendezvous.joined.assignment.job
+        requeues = job.requeues
         boots, must_watch, world_size = job.all_python, job.watch_any_command, job.world_size
     may_watch = must_watch or (boots and options.watch is not False)
     is_worth_watching = identity.size > 1 or bool(options.stall_timeout or options.report or options.log_dir)
@@ -126,6 +128,7 @@ def _rank_spec(rendezvous: Rendezvous, options: Options, command: Command, tool:
         plan=None,
         endpoint=rendezvous.endpoint,
         watched=must_watch or (may_watch and is_worth_watching),
+        is_resumed=requeues > 0,
     )
     return RankSpec(command, config, boots)
 
@@ -136,5 +139,6 @@ def _describe(rendezvous: Rendezvous, spec: RankSpec, report: Report) -> NoRetur
 
     joined = rendezvous.joined
     in_place.leave_unwatched(joined, report)
-    dry_run.describe(rendezvous.identity, spec.config.options, spec.command, joined.assignment if joined else None)
+    if not (joined and joined.assignment.is_standby):
+        dry_run.describe(rendezvous.identity, spec.config.options, spec.command, joined.assignment if joined else None)
     sys.exit(0)

@@ -8,9 +8,11 @@ MAX_NPROC = 1024
 
 OWN_RENDEZVOUS = (None, "static", "file", "mpi")  # any other --rdzv-backend is torch's
 
+RECOVERY_NODE_TIMEOUT = 10.0  # the default of --node-timeout in a job that can go on after a node's loss
+
 _SHARED = (
     "mpi_init backend imports round_robin timeout init_timeout dry_run rdzv_backend "
-    "grace kill_after node_timeout stall_timeout signal_window nnodes max_restarts"
+    "grace kill_after node_timeout stall_timeout signal_window nnodes max_restarts spare_nodes max_requeues"
 )
 
 
@@ -46,13 +48,22 @@ class Options:
     dry_run: bool = False
     verbose: bool = False
     nproc_per_node: str | None = None  # a number, "gpu", "xpu", "cpu" or "auto"; None: the task is the one rank
-    nnodes: int | None = None
+    nnodes: int | None = None  # of a range, its upper end
+    min_nodes: int | None = None  # its lower end
     node_rank: int | None = None
     master_addr: str | None = None
     master_port: int | None = None
     local_addr: str | None = None
     role: str = "default"
     max_restarts: int = 0
+    spare_nodes: int = 0
+    health_check: Sequence[str] = ()
+    health_timeout: float = 60
+    max_requeues: int = 0
+    save_signal: int | None = None  # None: SIGTERM, for the ranks that have a handler for it
+    save_time: float = 300  # the TIME of --save-signal
+    resume_args: Sequence[str] = ()
+    rejoins: bool = False  # no flag: the tasks are started one by one, so a lost one may be started again
     preload: bool | None = None  # None: on where it is safe
     redirects: Mapping[str, int] | None = None  # for a local rank or "*": 1 is standard output, 2 is error, 3 both
     tee: Mapping[str, int] | None = None
@@ -67,18 +78,50 @@ class Options:
     @property
     def is_agent(self) -> bool:
         """Whether the ranks are this wrapper's own, as torchrun's are. The launcher then knows nothing of them."""
-        return bool(self.nproc_per_node or self.max_restarts)
+        return bool(self.nproc_per_node or self.has_attempts)
+
+    @property
+    def has_attempts(self) -> bool:
+        """Whether a task may start its ranks more than once."""
+        return bool(self.max_restarts or self.moves_ranks)
+
+    @property
+    def moves_ranks(self) -> bool:
+        """Whether a rank may be on another node in the next attempt."""
+        return bool(self.spare_nodes or self.min_nodes or self.rejoins)
+
+    @property
+    def replaces_nodes(self) -> bool:
+        """Whether the job restarts after a node's loss."""
+        return self.moves_ranks and self.max_restarts > 0
+
+    @property
+    def can_recover(self) -> bool:
+        """Whether the job goes on after a node's loss, in this allocation or the next."""
+        return self.replaces_nodes or self.max_requeues > 0
+
+    @property
+    def has_own_rendezvous(self) -> bool:
+        """Whether the tasks meet without torch. Its c10d would take no newcomer later, so ours stands in for that."""
+        return self.rdzv_backend in OWN_RENDEZVOUS or self.rejoins
+
+    @property
+    def follows_time_limit(self) -> bool:
+        return bool(self.max_requeues or self.save_signal)
 
     @property
     def needs_supervisor(self) -> bool:
         """Whether these options cannot work in a task that execs the program."""
-        return bool(self.is_agent or self.redirects or self.tee or self.local_ranks_filter or self.show_ranks)
+        picks_output = self.redirects or self.tee or self.local_ranks_filter or self.show_ranks
+        return bool(self.is_agent or self.health_check or self.follows_time_limit or picks_output)
 
     def shared(self) -> dict[str, str]:
         """The options on which all ranks must agree, by flag, in the words of the error that compares them."""
         values = {name: getattr(self, name) for name in _SHARED.split()}
         values |= {"dist_init": self.dist_init is not False, "watch": self.watch is not False}
-        values["nproc_per_node"] = bool(self.nproc_per_node)
+        values |= {"nproc_per_node": bool(self.nproc_per_node), "health_check": bool(self.health_check)}
+        if self.min_nodes:
+            values["nnodes"] = f"{self.min_nodes}:{self.nnodes}"
         values["import"] = ",".join(values.pop("imports")) or None
         return {"--" + name.replace("_", "-"): _in_words(value) for name, value in values.items()}
 

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from trampoline.boot.gpu import own_device
 from trampoline.boot.group import claim_gpu, default_backend
-from trampoline.coordinator.layout import assign_ranks
+from trampoline.coordinator.layout import Heading, assign_ranks
 from trampoline.errors import LaunchError
 from trampoline.plan import cpus, gpus
 from trampoline.protocol.messages import JoinRequest, Ports
@@ -59,7 +59,7 @@ def bind(root, envs, allowed, near_gpu=True):
         )
         for rank, env in enumerate(envs)
     ]
-    assignments = [task.ranks[0] for task in assign_ranks(requests, 0, "", "run", 0)]
+    assignments = [task.ranks[0] for task in assign_ranks(requests, [], Heading("run", requests[0], ""))]
     return [fold(cpus.share(cpus.cores(unfold(s.cpu_pool), root), s.cpu_slot, s.cpu_sharers)) for s in assignments]
 
 

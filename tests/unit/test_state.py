@@ -1,4 +1,4 @@
-"""The job's state machine, under any order of exits, signals, lost nodes and timers."""
+"""An attempt's state machine, under any order of exits, signals, lost nodes and timers."""
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -36,12 +36,6 @@ class Simulation:
     def step(self, task, event):
         self.job, actions = state.step(self.job, task, event, self.now)
         self.actions += [(self.now, action) for action in actions]
-        if state.BeginAttempt(self.job.attempt + 1) in actions:
-            assert not self.living
-            self.job = state.start(self.job.options, range(TASKS), self.job.attempt + 1, self.now + 600)
-            self.living = set(range(TASKS))
-            for one in range(TASKS):
-                self.step(one, m.TaskStarted())
 
     def wait(self, seconds):
         until = self.now + seconds
@@ -81,7 +75,7 @@ NOISE = ("scheduler", m.Signalled("SIGTERM"), m.Idle(False), m.Finalizing(), sta
 @given(histories(CLEAN, *NOISE))
 def test_no_healthy_job_is_ended(history):
     run = Simulation().play(history).finish()
-    assert not run.all(state.Announce) and run.job.status == 0 and len(run.all(state.Finish)) == 1
+    assert not run.all(state.Announce) and run.job.status == 0 and run.job.phase is state.Phase.DONE
 
 
 @seeded
@@ -124,7 +118,7 @@ def test_there_is_at_most_one_root_cause_and_no_status_is_lost(history):
     announced = run.all(state.Announce)
     assert len(announced) == 1 if set(ends.values()) & set(CRASHES) else len(announced) <= 1
     assert run.job.status in ({end.status for end in ends.values()} - {0} or {0})
-    assert len(run.all(state.Finish)) == 1 and run.job.phase is state.Phase.DONE
+    assert run.job.phase is state.Phase.DONE
 
 
 @seeded
@@ -132,26 +126,6 @@ def test_there_is_at_most_one_root_cause_and_no_status_is_lost(history):
 def test_a_death_is_preferred_to_the_connections_that_it_breaks(ends):
     run = Simulation().play([(0.01, task, end) for task, end in enumerate(ends)]).finish()
     assert run.job.status == 139
-
-
-@seeded
-@given(
-    st.integers(0, 3), st.lists(st.tuples(tasks, st.permutations(range(TASKS)), st.booleans()), min_size=5, max_size=5)
-)
-def test_restarts_wait_for_every_task_and_stop_at_the_limit_or_a_signal(limit, attempts):
-    run, expected = Simulation(options=Options(max_restarts=limit)), 0
-    for culprit, order, signalled in attempts:
-        run.play([(0, culprit, CRASHES[0]), (1, culprit, state.Tick())])
-        if signalled:
-            run.step(order[0], m.Signalled("SIGTERM"))
-        for task in order:
-            assert run.job.attempt == expected
-            run.play([(0, task, SECONDARY)]).step(task, m.Cleared())
-        if signalled or expected == limit:
-            break
-        expected += 1
-    assert run.job.phase is state.Phase.DONE and run.job.status == 1
-    assert (run.job.attempt, len(run.all(state.Announce))) == (expected, expected + 1)
 
 
 def test_the_state_stays_small_under_mixed_endings():

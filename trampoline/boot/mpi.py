@@ -59,7 +59,9 @@ def advise(family: str, launcher: str, pmi: str | None) -> str:
     fits = _interfaces(family)
     if pmi == "supervisor":
         start = "srun --mpi=pmix --ntasks-per-node=N" if launcher == "slurm" else "mpirun -n N"
-        return f"leave out --nproc-per-node and --max-restarts, and write {start} trampoline -- python ..."
+        return (
+            f"leave out --nproc-per-node, --max-restarts and --spare-nodes, and write {start} trampoline -- python ..."
+        )
     if launcher != "slurm":
         return "start the job with the mpirun of that library"
     if fits and pmi not in fits:

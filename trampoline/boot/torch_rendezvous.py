@@ -9,11 +9,10 @@ from .. import torch_compat
 from ..errors import LaunchError
 from ..protocol.channel import Channel
 from ..protocol.messages import Endpoint, TorchError, TorchRank, TorchRendezvous, decode, encode
+from ..rendezvous.endpoint import C10D_PORT
 from ..system import handover, linux, network
 from .group import tcp_store
 from .imports import import_torch
-
-_C10D_PORT = 29400
 
 
 def serve(name: str) -> None:
@@ -57,7 +56,7 @@ def _meet(request: TorchRendezvous) -> tuple[Any, ...]:
         host, port = network.split_endpoint(request.endpoint)
         if network.is_local(host):
             with suppress(RuntimeError):
-                server = tcp_store(host, port or _C10D_PORT, is_master=True, timeout=timedelta(seconds=seconds))
+                server = tcp_store(host, port or C10D_PORT, is_master=True, timeout=timedelta(seconds=seconds))
     parameters = rendezvous.RendezvousParameters(backend, request.endpoint, request.run_id, size, size, **conf)
     handler = rendezvous.rendezvous_handler_registry.create_handler(parameters)
     return server, handler, handler.next_rendezvous()

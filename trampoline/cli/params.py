@@ -14,7 +14,7 @@ from . import values
 from .values import choice, count, seconds, several
 
 _TRUE, _FALSE = ("1", "true", "yes", "on", "y", "t"), ("0", "false", "no", "off", "n", "f")
-_NUMBERS = ("n", values.NPROC.name, "seconds")  # the names of those types
+_NUMBERS = ("n", values.NPROC.name, values.NNODES.name, "seconds")  # the names of those types
 
 
 class _Flag(click.Option):
@@ -92,7 +92,7 @@ def wrapper() -> list[click.Parameter]:
         _flag("--watch/--no-watch", None, "End the job when a rank fails. [default: on for Python]"),
         _flag("--grace", seconds(zero=True), "From a failure to the other ranks' SIGTERM."),
         _flag("--kill-after", seconds(zero=True), "From that SIGTERM to SIGKILL."),
-        _flag("--node-timeout", seconds(), "End the job once a node has been unreachable this long."),
+        _flag("--node-timeout", seconds(), "A node that is silent this long is lost; 10 where the job can recover."),
         _flag("--stall-timeout", seconds(zero=True), "End the job once no collective has completed for this long."),
         _flag("--signal-window", seconds(zero=True), "Limit on saving after a signal or a failure."),
         _torchruns("--log-dir", values.PATH, "Give each rank its own output files in this directory."),
@@ -100,13 +100,19 @@ def wrapper() -> list[click.Parameter]:
         _flag("--bind", choice(("none", "cores", "gpu")), "none, cores, or gpu for the cores near the rank's GPU."),
         _torchruns("--virtual-local-rank", None, "Show each rank one GPU, and LOCAL_RANK=0."),
         _torchruns("--nproc-per-node", values.NPROC, "Start this many ranks in each task, as torchrun does."),
-        _torchruns("--nnodes", values.NNODES, "The number of nodes, where no launcher gives it."),
+        _torchruns("--nnodes", values.NNODES, "The number of nodes, where no launcher gives it; or a range."),
         _torchruns("--node-rank", count(0, MAX_RANKS - 1), "This node's place among them."),
         _torchruns("--master-addr", values.TEXT, "The address of node 0."),
         _torchruns("--master-port", count(0, 65535), "A free port on node 0."),
         _torchruns("--local-addr", values.TEXT, "The address at which other nodes reach this one."),
         _torchruns("--standalone", None, "Run on this node alone."),
         _torchruns("--max-restarts", count(0, 10**6), "Start all ranks again after a failure, this often."),
+        _flag("--spare-nodes", count(0, MAX_RANKS), "Keep this many of the nodes on standby, for those that fail."),
+        _flag("--health-check", values.WORDS, "Run this on each node before each attempt."),
+        _flag("--health-timeout", seconds(), "Limit on that check."),
+        _flag("--max-requeues", count(0, 10**6), "Requeue a Slurm batch job at its time limit or a node's loss."),
+        _flag("--save-signal", values.SAVE_SIGNAL, "What the ranks get before the time limit. [default: TERM@5m]"),
+        _flag("--resume-args", values.ARGUMENTS, "Add these to the program's arguments after the first attempt."),
         _flag("--preload/--no-preload", None, "Do the first imports once, and fork the ranks. [default: where safe]"),
         _torchruns("--role", values.TEXT, "ROLE_NAME, and the prefix under --tee."),
         _torchruns("-m --module", None, "COMMAND is a Python module."),
@@ -175,6 +181,9 @@ def to_options(given: dict[str, Any]) -> tuple[Options, dict[str, Any]]:
     """The wrapper's options, and the values that belong to a subcommand."""
     given["imports"] = [name for names in given["imports"] for name in names]
     given["stall_timeout"] = given["stall_timeout"] or None
+    given["save_signal"], given["save_time"] = given["save_signal"] or (None, None)
+    if given["max_restarts"] is None:
+        given["max_restarts"] = given["spare_nodes"]
     if exported := [name for name in os.environ if name.startswith("TRAMPOLINE_") and name != secret.VARIABLE]:
         given["warnings"] += _misspelled(exported)
     own = {name: value for name in Options.__dataclass_fields__ if (value := given.pop(name, None)) not in (None, [])}
@@ -183,9 +192,11 @@ def to_options(given: dict[str, Any]) -> tuple[Options, dict[str, Any]]:
         raise LaunchError("--no-mpi-init rules out --backend mpi and --rdzv-backend mpi.", "leave out one of them", 2)
     if options.watch is False and (options.stall_timeout or options.needs_supervisor):
         cause = "--no-watch turns off the supervisor, which --stall-timeout, --nproc-per-node, --max-restarts"
-        raise LaunchError(f"{cause} and the options for output need.", "leave out --no-watch", 2)
+        raise LaunchError(f"{cause} and the options for long jobs and for output need.", "leave out --no-watch", 2)
     if options.rdzv_backend == "mpi" and options.needs_supervisor:
-        cause = "--rdzv-backend mpi rules out --nproc-per-node, --max-restarts and the options for output."
+        cause = (
+            "--rdzv-backend mpi rules out --nproc-per-node, --max-restarts and the options for long jobs and output."
+        )
         raise LaunchError(cause, "meet at --rdzv-endpoint HOST instead", 2)
     return options, given
 

@@ -40,8 +40,9 @@ def translate(given: dict[str, Any], argv: list[str], after_dashes: bool) -> lis
         for name, (nothing, effect) in _UNSUPPORTED.items()
         if (given.pop(name) or nothing) != nothing
     ]
+    given["min_nodes"], given["nnodes"] = given["nnodes"] or (None, None)
     if given.pop("standalone"):
-        given.update(nnodes=1, rdzv_backend=None, rdzv_endpoint=None)
+        given.update(nnodes=1, min_nodes=None, rdzv_backend=None, rdzv_endpoint=None)
     if mode := given.pop("numa_binding"):
         given["bind"] = given["bind"] or "gpu"
         if mode != "exclusive":

@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from ..errors import LaunchError
 from ..options import MAX_NPROC, MAX_RANKS
+from ..system.signals import SCHEDULER_SIGNALS
 
 MAX_SECONDS = 2_000_000  # the kernel counts a connection's timeout in 31 bits of milliseconds
 MAX_BYTES = 1 << 36
@@ -119,13 +119,22 @@ def _pairs(text: str) -> dict[str, str]:
     return {key.strip().lower(): value.strip() for key, _, value in pairs}
 
 
-def _nnodes(text: str) -> int:
-    parts = _squeezed(text).split(":", 1)
-    low, high = (count(1, MAX_RANKS).read(part) for part in (parts[0], parts[-1]))
-    if low != high:
-        cause = f"--nnodes {text} asks for a node count that changes during the job, which the wrapper does not offer."
-        raise LaunchError(cause, "give one number; --max-restarts restarts on the same nodes", 2)
-    return low
+def _nnodes(text: str) -> tuple[int | None, int]:
+    """The ends of a range. One number has no lower end."""
+    *low, high = (count(1, MAX_RANKS).read(part) for part in _squeezed(text).split(":", 1))
+    if low and low[0] > high:
+        raise ValueError("a range MIN:MAX with the smaller number first")
+    return (low[0] if low else None), high
+
+
+def _save_signal(text: str) -> tuple[int, float | None]:
+    """The signal's number, and the time if there is one."""
+    name, at, time = (part.strip() for part in text.upper().partition("@"))
+    for number in SCHEDULER_SIGNALS:
+        if name.removeprefix("SIG") in (number.name.removeprefix("SIG"), str(number.value)):
+            return number.value, seconds().read(time) if at else None
+    names = ", ".join(sorted(number.name.removeprefix("SIG") for number in SCHEDULER_SIGNALS))
+    raise ValueError(f"SIGNAL@TIME, such as USR1@5m, with one of {names}")
 
 
 def _nproc(text: str) -> str:
@@ -160,7 +169,9 @@ def _words(text: str) -> list[str]:
 
 
 WORDS = Value("command", _words)
-NNODES = Value("n", _nnodes)
+ARGUMENTS = Value("text", _words)
+NNODES = Value("n|min:max", _nnodes)
+SAVE_SIGNAL = Value("signal@time", _save_signal)
 NPROC = Value("n|gpu|cpu|auto", _nproc)
 STREAMS = Value("0-3", _streams)
 RANKS = Value("ranks", _ranks)

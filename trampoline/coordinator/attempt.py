@@ -13,7 +13,7 @@ class Attempt:
     """Keeps a record of each rank, and matches up the calls in which all ranks must meet."""
 
     def __init__(self, assignments: Mapping[int, m.TaskAssignment]) -> None:
-        self.assignments = assignments  # by member
+        self.assignments = {member: task for member, task in assignments.items() if not task.is_standby}
         self.ranks: list[RankRecord] = records_for(assignments.values())
         self.groups = GroupRoll(len(self.ranks))
         self._blamed: int | None = None

@@ -3,60 +3,87 @@
 import itertools
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
 
 from ..errors import LaunchError
-from ..options import MAX_RANKS
+from ..options import MAX_RANKS, Options
 from ..protocol.messages import JobInfo, JoinRequest, RankAssignment, TaskAssignment
 from ..system.ranges import fold_hosts
 
 _MAX_MAPPING = 1000  # PMI's limit on a value is 1,024 bytes
 
 
-def assign_ranks(
-    requests: Sequence[JoinRequest], coordinator: int, address: str, run: str, attempt: int
-) -> list[TaskAssignment]:
-    """Each task's assignment for one attempt.
+@dataclass(frozen=True)
+class Heading:
+    """What an attempt's assignments say of the job, besides its layout."""
 
-    `requests` are in the order of the ranks, and `coordinator` is an index into them. `address` is the one at which
-    other nodes have reached the coordinator.
+    run: str
+    coordinator: JoinRequest
+    address: str  # the one at which other nodes have reached the coordinator
+    attempt: int = 0
+    restarts: int = 0
+
+
+def assign_ranks(
+    running: Sequence[JoinRequest], standby: Sequence[JoinRequest], heading: Heading
+) -> list[TaskAssignment]:
+    """Each task's assignment for one attempt: first the running ones, in the order of their ranks, and then the rest.
+
+    Before the first attempt, all tasks may be on standby.
     """
-    counts, node_ranks = _rank_counts(requests), _node_ranks(requests)
+    requests, world = [*running, *standby], running or standby
+    counts = rank_counts(world)
     if sum(counts) > MAX_RANKS:
         raise LaunchError(f"the job has {sum(counts)} ranks, and the limit is {MAX_RANKS}.", "start fewer", 2)
-    ranks = _place_ranks(requests, counts, node_ranks)
-    home = requests[coordinator].node
-    addresses = [one.chosen_address or (address if one.node == home else one.address) for one in requests]
-    backup = _backup_reporter(requests, coordinator)
-    reporting_nodes = {home} if backup is None else {home, requests[backup].node}
-    bystanders = dict.fromkeys(one.address for one in requests if one.node not in reporting_nodes)
-    assert requests[0].ports
+    ranks = [*_place_ranks(running), *_place_ranks(standby)]
+    node_ranks = [*_node_ranks(running), *_node_ranks(standby)]
+    own, home = next(task for task, one in enumerate(requests) if one is heading.coordinator), heading.coordinator.node
+    addresses = [one.chosen_address or (heading.address if one.node == home else one.address) for one in requests]
+    backup = _backup_reporter(requests, len(running), own)
+    bystanders = dict.fromkeys(one.address for one in requests if one.node != home)
     job = JobInfo(
-        run=run,
-        attempt=attempt,
+        run=heading.run,
+        attempt=heading.attempt,
         world_size=sum(counts),
-        tasks=len(requests),
-        nodes=max(node_ranks) + 1,
+        tasks=len(world),
+        nodes=len(set(map(node_of, world))),
         master_addr=addresses[0],
         master_name=requests[0].master_name,
-        ports=requests[0].ports,
-        process_mapping=_process_mapping(requests, counts),
+        ports=next(one.ports for one in requests if one.ports),
+        process_mapping=_process_mapping(world, counts),
         all_python=all(request.python for request in requests),
         watch_any_command=any(request.watch_any_command for request in requests),
-        coordinator_rank=ranks[coordinator][0].rank,
+        coordinator_rank=ranks[own][0].rank if own < len(running) else None,
         coordinator_node=home,
+        coordinator_address=addresses[own],
         backup_reporter=backup,
-        third_parties=list(bystanders)[:3],
+        third_parties=list(bystanders)[:4],
+        restarts=heading.restarts,
+        requeues=heading.coordinator.requeues,
+        has_master_moved=requests[0].rank != 0,
     )
     return [
-        TaskAssignment(job, task, request.node, node_ranks[task], addresses[task], ranks[task])
-        for task, request in enumerate(requests)
+        TaskAssignment(job, task, one.node, node_ranks[task], addresses[task], ranks[task], task >= len(running))
+        for task, one in enumerate(requests)
     ]
 
 
-def layout_warnings(requests: Sequence[JoinRequest], tasks: Sequence[TaskAssignment]) -> Iterator[str]:
+def place_of(request: JoinRequest) -> tuple[int, ...]:
+    """What orders the tasks. A pod of a JobSet knows only its replica and its index, and any other task its rank."""
+    return tuple(request.order) or (0, request.rank)
+
+
+def node_of(request: JoinRequest) -> Hashable:
+    """What the tasks of one node have in common."""
+    return (request.node, place_of(request)) if request.is_node else request.node
+
+
+def layout_warnings(
+    requests: Sequence[JoinRequest], tasks: Sequence[TaskAssignment], options: Options
+) -> Iterator[str]:
     """What is odd about a layout, but stops nothing."""
     pairs = list(zip(requests, tasks, strict=True))
-    if any(request.node_rank not in (None, task.node_rank) for request, task in pairs):
+    if not options.rejoins and any(request.node_rank not in (None, task.node_rank) for request, task in pairs):
         yield "--node-rank differs from the launcher's order of nodes, which holds.\nfix: leave out --node-rank"
     if crowded := [one.node for one, task in pairs if one.gpus and task.ranks[-1].gpu_slot >= one.gpus]:
         yield (
@@ -70,14 +97,17 @@ def layout_warnings(requests: Sequence[JoinRequest], tasks: Sequence[TaskAssignm
         )
 
 
-def _backup_reporter(requests: Sequence[JoinRequest], coordinator: int) -> int | None:
-    """The task that reports the loss of the coordinator: the last one, and on another node if there is any."""
+def _backup_reporter(requests: Sequence[JoinRequest], running: int, coordinator: int) -> int | None:
+    """The task that reports the loss of the coordinator: the last one, and on another node if there is any.
+
+    A running task comes before a spare, since its own loss begins a new attempt, which has a new reporter.
+    """
     others = [task for task in range(len(requests)) if task != coordinator]
-    remote = [task for task in others if requests[task].node != requests[coordinator].node]
-    return max(remote or others, default=None)
+    home = requests[coordinator].node
+    return max(others, key=lambda task: (requests[task].node != home, task < running, task), default=None)
 
 
-def _rank_counts(requests: Sequence[JoinRequest]) -> list[int]:
+def rank_counts(requests: Sequence[JoinRequest]) -> list[int]:
     """How many ranks each task starts. Under `--nproc-per-node gpu`, tasks that see the same GPUs divide them."""
     pools: list[Hashable] = []
     for task, request in enumerate(requests):
@@ -95,15 +125,9 @@ def _rank_counts(requests: Sequence[JoinRequest]) -> list[int]:
 
 
 def _node_ranks(requests: Sequence[JoinRequest]) -> list[int]:
-    """Each task's node rank. As under torchrun, two wrappers on one host are two nodes if --nnodes says so."""
-    hosts, nnodes = _host_numbers(requests), requests[0].nnodes
-    if nnodes == len(requests):
-        return list(range(nnodes))
-    if nnodes not in (None, max(hosts) + 1):
-        names = fold_hosts(request.node for request in requests)
-        cause = f"--nnodes is {nnodes} (--standalone means 1), but the launcher started tasks on {names}."
-        raise LaunchError(cause, "leave out --nnodes and --standalone, or change the launcher's number of nodes", 2)
-    return hosts
+    """Each task's node, numbered in the order of their first tasks."""
+    numbers: dict[Hashable, int] = {}
+    return [numbers.setdefault(node_of(request), len(numbers)) for request in requests]
 
 
 def _host_numbers(requests: Sequence[JoinRequest]) -> list[int]:
@@ -125,13 +149,11 @@ class _Tally:
         return first
 
 
-def _place_ranks(
-    requests: Sequence[JoinRequest], counts: Sequence[int], node_ranks: Sequence[int]
-) -> list[list[RankAssignment]]:
+def _place_ranks(requests: Sequence[JoinRequest]) -> list[list[RankAssignment]]:
     """The ranks of each task. A first pass numbers them, and a second adds the totals."""
     world, nodes, roles, gpus, cpus = _Tally(), _Tally(), _Tally(), _Tally(), _Tally()
     numbered = []
-    for request, count, node in zip(requests, counts, node_ranks, strict=True):
+    for request, count, node in zip(requests, rank_counts(requests), _node_ranks(requests), strict=True):
         gpu_slot = gpus.take((node, request.gpu_mask), count)
         pools = [_cpu_pool(request, gpu_slot + index) for index in range(count)]
         cpu_slots = [cpus.take((request.node, pool)) for pool in pools]

@@ -3,17 +3,21 @@
 import json
 import os
 import time
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import asdict
+from typing import Any
 
 from ..diagnosis import straggler
-from ..diagnosis.records import Failure, RankRecord
+from ..diagnosis.records import AttemptRecord, Failure, RankRecord
 from ..errors import LaunchError, log
 from ..launchers.identity import Identity
-from ..protocol.messages import JobInfo
+from ..protocol.messages import JobInfo, TaskAssignment
 from ..system.files import read_text, write_atomically
 
 REPORT_VERSION = 1
+
+_KEPT_OF_A_RUN = ("run", "started", "seconds", "outcome", "requeued", "bad_nodes", "attempts")
 
 
 class Report:
@@ -37,24 +41,63 @@ class Report:
         self.step = identity.step
         self.size = identity.size
         self.run: str | None = None
+        self.restarts = 0
         self.ranks: list[RankRecord] = []  # of the latest attempt
         self.failure: Failure | None = None  # likewise
         self._launcher = identity.launcher
         self._path = path
         self._is_json_owed = as_json
         self._error_file = error_file
-        self._earlier_failures: list[Failure | None] = []
+        self._attempts: list[AttemptRecord] = []
+        self._earlier_runs: list[dict[str, Any]] = []  # of the same job, as the file had them
+        self._job_id = os.environ.get("SLURM_JOB_ID")
+        self._requeues = 0
+        self._is_requeued = False
+        self._bad_nodes: Mapping[str, str] = {}
         self._signals: list[str] = []
         self._straggler: straggler.Straggler | None = None
 
-    @property
-    def restarts(self) -> int:
-        return len(self._earlier_failures)
+    def begin_run(self, job: JobInfo, bad_nodes: Mapping[str, str]) -> None:
+        """Takes over what the job's earlier runs have written. The caller keeps `bad_nodes` up to date."""
+        self.run, self._requeues, self._bad_nodes = job.run, job.requeues, bad_nodes
+        earlier = self._read() if job.requeues or job.attempt else {}
+        with suppress(LookupError, TypeError):
+            if earlier["run"] == job.run or (self._job_id and earlier["job"] == self._job_id):
+                self._earlier_runs = [*earlier["earlier_runs"], {name: earlier[name] for name in _KEPT_OF_A_RUN}]
 
-    def begin_attempt(self, job: JobInfo, ranks: list[RankRecord]) -> None:
-        if job.attempt > 0:
-            self._earlier_failures.append(self.failure)
-        self.run, self.size, self.ranks, self.failure = job.run, job.world_size, ranks, None
+    def begin_attempt(self, tasks: Collection[TaskAssignment], ranks: list[RankRecord]) -> None:
+        job = next(iter(tasks)).job
+        nodes = list(dict.fromkeys(task.node for task in tasks if not task.is_standby))
+        spares = dict.fromkeys(task.node for task in tasks if task.is_standby and task.node not in self._bad_nodes)
+        self._attempts.append(AttemptRecord(time.time(), nodes, list(spares)))
+        self.run, self.size, self.restarts, self.ranks, self.failure = (
+            job.run,
+            job.world_size,
+            job.restarts,
+            ranks,
+            None,
+        )
+
+    def note_work_begun(self) -> None:
+        """All ranks have reached the program, which ends the time that the attempt before has lost."""
+        if len(self._attempts) > 1:
+            last = self._attempts[-2]
+            last.lost_seconds = time.time() - (last.stopped or self._attempts[-1].started)
+        elif self._earlier_runs:
+            with suppress(LookupError, TypeError):
+                earlier = self._earlier_runs[-1]["attempts"][-1]
+                earlier["lost_seconds"] = time.time() - earlier["start_time"] - earlier["seconds"]
+
+    def note_work_stopped(self, seconds_ago: float = 0) -> None:
+        if self._attempts and not self._attempts[-1].stopped:
+            self._attempts[-1].stopped = max(self._attempts[-1].started, time.time() - seconds_ago)
+
+    def end_attempt(self, reason: str) -> None:
+        self.note_work_stopped()
+        self._attempts[-1].reason = reason
+
+    def note_requeued(self, is_requeued: bool) -> None:
+        self._is_requeued = is_requeued
 
     def note_signal(self, name: str) -> None:
         if name not in self._signals:
@@ -70,6 +113,8 @@ class Report:
     def fail(self, failure: Failure, is_printed: bool = True) -> None:
         """Records this attempt's failure, and prints its summary."""
         self.failure = failure
+        if self._attempts and not self._attempts[-1].reason:
+            self._attempts[-1].failure = failure
         if not is_printed:
             return
         log(failure.summary)
@@ -83,12 +128,30 @@ class Report:
         self.save("failed", final=True)
 
     def amend(self, failure: Failure) -> None:
-        """Add a failure to the file of a coordinator that is gone."""
-        if self._path and not _is_stream(self._path):
-            with suppress(ValueError, LookupError, OSError):
-                fields = json.loads(read_text(self._path))
-                fields.update(outcome="failed", failure=asdict(failure), seconds=time.time() - self.started)
-                fields["attempts"][-1]["failure"] = asdict(failure)
+        """Adds a failure to the file of a coordinator that is gone."""
+        fields = self._read()
+        with suppress(LookupError, TypeError, AttributeError):
+            attempt = fields["attempts"][-1]
+            attempt.update(failure=asdict(failure), reason="node-lost", seconds=time.time() - attempt["start_time"])
+            fields["bad_nodes"][failure.host] = "is lost, with the job's coordinator"
+            self._write(
+                {**fields, "outcome": "failed", "failure": asdict(failure), "seconds": time.time() - self.started}
+            )
+
+    def amend_requeued(self, is_requeued: bool) -> None:
+        if fields := self._read():
+            self._write({**fields, "requeued": is_requeued})
+
+    def _read(self) -> dict[str, Any]:
+        """The file as another coordinator has left it. Empty if there is none."""
+        with suppress(ValueError, TypeError):
+            if self._path and not _is_stream(self._path):
+                return dict(json.loads(read_text(self._path)))
+        return {}
+
+    def _write(self, fields: Mapping[str, Any]) -> None:
+        if self._path:
+            with suppress(OSError):
                 write_atomically(self._path, json.dumps(fields, indent=1) + "\n")
 
     def save(self, outcome: str, final: bool = False) -> None:
@@ -110,6 +173,7 @@ class Report:
             self._path = None
 
     def _as_json(self, outcome: str) -> str:
+        never_begun = AttemptRecord(self.started, [], [], self.failure, "failed" if self.failure else None)
         fields = {
             "version": REPORT_VERSION,
             "run": self.run,
@@ -121,7 +185,12 @@ class Report:
             "signals": self._signals,
             "failure": self.failure and asdict(self.failure),
             "straggler": self._straggler and asdict(self._straggler),
-            "attempts": [{"failure": one and asdict(one)} for one in (*self._earlier_failures, self.failure)],
+            "job": self._job_id,
+            "requeues": self._requeues,
+            "requeued": self._is_requeued,
+            "bad_nodes": self._bad_nodes,
+            "attempts": [_attempt_fields(one) for one in self._attempts or [never_begun]],
+            "earlier_runs": self._earlier_runs,
             "ranks": [
                 {
                     "rank": record.rank,
@@ -139,6 +208,18 @@ class Report:
             ],
         }
         return json.dumps(fields, indent=1) + "\n"
+
+
+def _attempt_fields(attempt: AttemptRecord) -> dict[str, object]:
+    return {
+        "failure": attempt.failure and asdict(attempt.failure),
+        "nodes": attempt.nodes,
+        "spares": attempt.spares,
+        "reason": attempt.reason,
+        "start_time": attempt.started,
+        "seconds": (attempt.stopped or time.time()) - attempt.started,
+        "lost_seconds": attempt.lost_seconds,
+    }
 
 
 def _write_error_file(path: str, failure: Failure) -> None:

@@ -1,4 +1,4 @@
-"""The job's state machine: a pure function from a state, an event and the time to a state and actions.
+"""One attempt's state machine: a pure function from a state, an event and the time to a state and actions.
 
 One failure, from top to bottom:
 
@@ -7,11 +7,12 @@ One failure, from top to bottom:
    likeliest suspect is the root cause (`_judge_suspects`).
 3. The cause is announced, and every task is told to stop its ranks (`_fail`). supervisor/state.py does that.
 4. While any process is still saving, all tasks hear of it, and wait (`_relay_saving`).
-5. Once all ranks are gone, the next attempt begins, or the job is done (`_check_done`).
+5. Once all ranks are gone, the attempt is done (`_check_done`). recovery.py decides whether the job goes on.
 
     STARTING -> RUNNING -> DONE
                    |-> DRAINING (a rank left in answer to a signal) -> DONE, or FAILING when the window closes
-                   |-> FAILING -> DONE, or REPLACED by the state of the next attempt
+                   |-> FAILING -> DONE
+                   |-> INTERRUPTED (by the time limit, or to change the nodes) -> DONE
 """
 
 import math
@@ -25,12 +26,12 @@ from ..system.signals import SCHEDULER_SIGNALS
 from .membership import MemberSet
 
 STALL_STATUS = 124  # as timeout(1)
+INTERRUPTED_STATUS = 143  # as after SIGTERM
 
 _DEBOUNCE = 0.25  # seconds in which the signal or the crash that explains an exit may still be reported
 _SECONDARY_DEBOUNCE = 1.5
 _SIGNAL_SPREAD = 5.0  # seconds in which a scheduler's signal reaches all nodes
 _SAVING_INTERVAL = 0.9  # seconds between two broadcasts about saves; the tasks look once a second
-_NOT_WORTH_A_RESTART = ("problem", "start-up", "lost", "vanished")  # these would only come again
 
 
 class Phase(Enum):
@@ -38,7 +39,7 @@ class Phase(Enum):
     RUNNING = auto()
     DRAINING = auto()
     FAILING = auto()
-    REPLACED = auto()
+    INTERRUPTED = auto()
     DONE = auto()
 
 
@@ -69,7 +70,6 @@ class Job:
     everyone: MemberSet
     alive: MemberSet  # some rank of theirs has not exited
     starting: MemberSet
-    uncleared: MemberSet  # some process of this attempt may be left there
     begun: MemberSet = MemberSet()  # they have this attempt's assignment
     idle: MemberSet = MemberSet()
     finalizing: MemberSet = MemberSet()
@@ -93,15 +93,21 @@ class Job:
     # The stop.
     saving_relayed_at: float = -math.inf
     has_explained_wait: bool = False
-    can_restart: bool = True  # no supervisor has left
-    will_restart: bool = False
+    is_interrupted: bool = False
 
     @property
     def status(self) -> int:
         """The job's exit status so far."""
         if self.cause:
             return self.cause.status
-        return self.first_signal_exit.end.status if self.first_signal_exit else 0
+        if self.first_signal_exit:
+            return self.first_signal_exit.end.status
+        return INTERRUPTED_STATUS if self.is_interrupted else 0
+
+    @property
+    def is_stopping(self) -> bool:
+        """Whether the tasks have been told to stop their ranks."""
+        return self.cause is not None or self.is_interrupted
 
     @property
     def is_signalled(self) -> bool:
@@ -129,13 +135,18 @@ class StacksCollected:
     """The answer to CollectStacks."""
 
 
+@dataclass(frozen=True)
+class Interrupt:
+    """Stop the ranks, although none has failed."""
+
+
 # Actions.
 
 
 @dataclass(frozen=True)
 class Send:
     message: m.Message
-    member: int | None = None  # None: to all
+    member: int | None = None  # None: to all tasks of the attempt
 
 
 @dataclass(frozen=True)
@@ -156,32 +167,20 @@ class CollectStacks:
     """Ask every rank where it is."""
 
 
-@dataclass(frozen=True)
-class BeginAttempt:
-    """Pick the members, send them their assignments, and go on with a new state."""
-
-    attempt: int
-
-
-@dataclass(frozen=True)
-class Finish:
-    """Save the report, and release all tasks."""
-
-
-Event = m.Message | Tick | StacksCollected
-Action = Send | Announce | Log | CollectStacks | BeginAttempt | Finish
+Event = m.Message | Tick | StacksCollected | Interrupt
+Action = Send | Announce | Log | CollectStacks
 Transition = tuple[Job, list[Action]]
 
 
 def start(options: Options, members: Iterable[int], attempt: int, start_by: float) -> Job:
     """The state in which an attempt begins. All its ranks must have reached the program at `start_by`."""
     everyone = MemberSet.of(members)
-    return Job(options, attempt, start_by, everyone, alive=everyone, starting=everyone, uncleared=everyone)
+    return Job(options, attempt, start_by, everyone, alive=everyone, starting=everyone)
 
 
 def step(job: Job, member: int, event: Event, now: float) -> Transition:
     """`member` is the task that the event came from. The caller owes a Tick at `next_deadline`."""
-    if job.phase in (Phase.DONE, Phase.REPLACED):
+    if job.phase is Phase.DONE:
         return job, []
     if job.signalled and now >= job.window_end and not job.first_signal_exit:
         job = replace(job, signalled=MemberSet(), has_answered_signal=False)  # the job has survived the signal
@@ -193,7 +192,7 @@ def step(job: Job, member: int, event: Event, now: float) -> Transition:
 
 
 def next_deadline(job: Job) -> float | None:
-    if job.phase in (Phase.FAILING, Phase.REPLACED, Phase.DONE):
+    if job.phase in (Phase.FAILING, Phase.INTERRUPTED, Phase.DONE):
         return None
     deadlines = []
     if not job.is_collecting_stacks:
@@ -212,11 +211,9 @@ def _apply(job: Job, member: int, event: Event, now: float) -> Transition:
             job = replace(job, begun=job.begun.plus(member))
         case m.TaskStarted():
             job = replace(job, starting=job.starting.minus(member))
-        case m.Signalled() if job.will_restart:
-            job = replace(job, will_restart=False)
         case m.Signalled() if not job.first_signal_exit:
             job = replace(job, signalled=job.signalled.plus(member), window_end=now + job.options.signal_window)
-        case m.RankEnded(rank, end) if end.status and not job.cause:
+        case m.RankEnded(rank, end) if end.status and not job.is_stopping:
             job = _add_suspect(job, Suspect(member, rank, end, now))
         case m.RankEnded(_, end) if end.kind == "exit":
             job = _note_clean_exit(job, member)
@@ -233,9 +230,10 @@ def _apply(job: Job, member: int, event: Event, now: float) -> Transition:
         case m.TaskExited(stays):
             job = replace(job, alive=job.alive.minus(member), starting=job.starting.minus(member))
             if not stays:
-                return replace(job, can_restart=False, will_restart=False), [Send(m.Release(), member)]
-        case m.Cleared():
-            job = replace(job, uncleared=job.uncleared.minus(member))
+                return job, [Send(m.Release(), member)]
+        case Interrupt() if not job.is_stopping:
+            job = replace(job, phase=Phase.INTERRUPTED, is_interrupted=True, suspects=(), suspected=MemberSet())
+            return job, [Send(m.Stop(job.status, 0))]
         case StacksCollected():
             job = replace(job, is_collecting_stacks=False, has_stacks=bool(job.suspects))
             if _is_stalled(job):
@@ -324,7 +322,7 @@ def _check_deadlines(job: Job, now: float) -> Transition:
         job = replace(job, phase=Phase.RUNNING)
     if job.phase is Phase.STARTING and now >= job.start_by:
         return _fail(job, RootCause("start-up", 1), now)
-    if job.first_signal_exit and not job.cause and job.alive and now >= job.window_end:
+    if job.first_signal_exit and not job.is_stopping and job.alive and now >= job.window_end:
         return _blame(job, job.first_signal_exit, now)
     return job, []
 
@@ -352,22 +350,16 @@ def _blame(job: Job, suspect: Suspect, now: float) -> Transition:
 
 
 def _fail(job: Job, cause: RootCause, now: float) -> Transition:
-    """Announces the root cause, decides on a restart, and has all tasks stop their ranks."""
+    """Announces the root cause, and has all tasks stop their ranks."""
     delay = job.options.grace
     if cause.suspect and cause.suspect.end.secondary:  # the wait for a better cause was part of the grace
         delay = max(0, delay - (now - cause.suspect.time))
+    if cause.kind == "lost":  # so was the node's silence, and no error will come that a rank could answer with a save
+        delay = max(0, delay - job.options.node_timeout)
     if job.first_signal_exit:  # the others may still be saving
         delay = max(delay, job.window_end - now)
-    will_restart = _should_restart(job, cause)
-    job = replace(job, phase=Phase.FAILING, cause=cause, suspects=(), suspected=MemberSet(), will_restart=will_restart)
-    return job, [Announce(cause, delay), Send(m.Stop(cause.status, delay, will_restart))]
-
-
-def _should_restart(job: Job, cause: RootCause) -> bool:
-    if job.signalled or not job.can_restart or job.attempt >= job.options.max_restarts:
-        return False
-    has_timed_out = cause.suspect is not None and cause.suspect.end.timed_out
-    return has_timed_out or cause.kind not in _NOT_WORTH_A_RESTART
+    job = replace(job, phase=Phase.FAILING, cause=cause, suspects=(), suspected=MemberSet())
+    return job, [Announce(cause, delay), Send(m.Stop(cause.status, delay))]
 
 
 def _relay_saving(job: Job, saving: m.Saving, now: float) -> Transition:
@@ -393,8 +385,4 @@ def _check_finalize(job: Job, now: float) -> Transition:
 def _check_done(job: Job, now: float) -> Transition:
     if job.alive or job.suspects:
         return job, []
-    if not job.will_restart:
-        return replace(job, phase=Phase.DONE), [Finish()]
-    if job.uncleared:
-        return job, []
-    return replace(job, phase=Phase.REPLACED), [BeginAttempt(job.attempt + 1)]
+    return replace(job, phase=Phase.DONE), []

@@ -37,10 +37,24 @@ class Failure:
     summary: str
 
 
+@dataclass
+class AttemptRecord:
+    """One attempt, as the report has it."""
+
+    started: float
+    nodes: Sequence[str]  # in the order of their ranks
+    spares: Sequence[str]
+    failure: Failure | None = None
+    reason: str | None = None
+    stopped: float | None = None  # when its work ended, which may be well before its last rank did
+    lost_seconds: float | None = None  # from then until the next attempt's ranks were all in the program
+
+
 def records_for(tasks: Iterable[TaskAssignment], end: End | None = None) -> list[RankRecord]:
-    """A new record for each rank of these tasks."""
+    """A new record for each rank that these tasks run."""
     return [
         RankRecord(place.rank, task.node, place.local_rank, task.node_rank, task.address, end=end)
         for task in tasks
+        if not task.is_standby
         for place in task.ranks
     ]

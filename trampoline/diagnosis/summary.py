@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from ..options import Options
-from ..protocol.messages import End, Snapshot
-from ..system.ranges import fold_hosts, name_ranks
+from ..protocol.messages import End, JobInfo, Snapshot
+from ..protocol.silence import WARN_AFTER
+from ..system.ranges import count_of, fold_hosts, name_ranks
 from ..system.signals import signal_name
 from . import blame, stacks
 from .records import Failure, RankRecord
@@ -84,10 +85,27 @@ def late_start(ranks: Iterable[RankRecord], options: Options, status: int) -> Fa
     return Failure("start-up", None, None, status, "\n".join([*lines, f"fix: {fix}"]))
 
 
-def restarting(failure: Failure, restart: int, options: Options) -> Failure:
-    """The failure, with a line that says that the job goes on."""
-    line = f"restarting all ranks (restart {restart} of {options.max_restarts})."
-    return replace(failure, summary=f"{failure.summary}\n{line}")
+def with_lines(failure: Failure, *lines: str) -> Failure:
+    """The failure, with more lines at the end of its summary. Empty ones are left out."""
+    return replace(failure, summary="\n".join(filter(None, [failure.summary, *lines])))
+
+
+def coordinator_lost(job: JobInfo, end: End, options: Options) -> str:
+    if job.coordinator_rank is None:
+        text = f"the coordinator on {job.coordinator_node} failed first: {_how(end, options)}."
+    else:
+        text = describe(job.coordinator_rank, job.coordinator_node, end, "", options)
+    if options.has_attempts and job.restarts < options.max_restarts:
+        text += "\nno restart: that task was the job's coordinator, and this launcher starts no other."
+    elif options.has_attempts:
+        text += f"\nno restart: the job has had {count_of(job.restarts, 'restart')} (--max-restarts)."
+    return text
+
+
+def node_is_quiet(node: str, options: Options) -> str:
+    """For a node that has been silent for some time, but not yet for long enough to be given up."""
+    limit = f"It counts as lost after {options.node_timeout:g} s (--node-timeout)."
+    return f"warning: {node} has been silent on the network for {WARN_AFTER:g} s. {limit}"
 
 
 def node_lost_too(node: str, options: Options) -> str:

@@ -1,7 +1,7 @@
 """Slurm: telling a step of srun from a batch script or a shell, and reading the step's layout."""
 
-import os
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
@@ -77,8 +77,16 @@ def is_below_step(context: Context) -> bool:
 
 def cancel_step(step: str) -> None:
     """Has Slurm end a step, where there is an `scancel` to ask with."""
-    with suppress(OSError):
-        os.waitpid(os.posix_spawnp("scancel", ["scancel", "--quiet", step], os.environ), 0)
+    from . import scontrol
+
+    with suppress(scontrol.SlurmError):
+        scontrol.run(["scancel", "--quiet", step])
+
+
+def restart_count(env: Mapping[str, str]) -> int:
+    """How often the job has been requeued, as far as its variables tell."""
+    text = env.get("SLURM_RESTART_COUNT", "").strip()
+    return int(text) if text.isdecimal() and len(text) < 10 else 0
 
 
 def _is_task_of(step: str, context: Context) -> bool:

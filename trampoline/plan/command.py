@@ -74,6 +74,10 @@ class Command:
 
         return replace(self, argv=fill(self.argv), python_args=fill(self.python_args))
 
+    def with_arguments(self, words: Sequence[str]) -> "Command":
+        """The command with more arguments for the program."""
+        return replace(self, argv=(*self.argv, *words), python_args=(*self.python_args, *words))
+
     def through_boot(self) -> list[str]:
         """The words that start boot in the program's place. It gets the original words to read for itself."""
         parsed = pyargs.parse(self.python_args)

@@ -12,7 +12,7 @@ from ..system import network
 from ..system.ranges import unfold
 from . import cpus, gpus
 from .command import Command
-from .master import users_master
+from .master import Master, users_master
 
 _RENDEZVOUS = "roll call"  # --dry-run gives this source by its released name
 
@@ -64,6 +64,8 @@ def decide(
     if identity.sets_torch_variables and not options.is_agent:
         decided |= {name: (env[name], "torchrun") for name in decided if name in env}
         decided["NODE_RANK"] = (decided["GROUP_RANK"][0], "GROUP_RANK")
+    if options.moves_ranks and identity.launcher == "slurm" and not options.nproc_per_node:
+        decided |= _as_slurm_would_say(task, assignment)
     if options.rdzv_id:
         decided["TORCHELASTIC_RUN_ID"] = (options.rdzv_id, "--rdzv-id")
     if options.interface:
@@ -100,7 +102,8 @@ def _layout(identity: Identity, task: TaskAssignment, assignment: RankAssignment
     """The variables that give a rank its place. Where each task is one rank, the launcher's own numbers hold."""
 
     def told(field: str, assigned: int) -> tuple[object, str]:
-        source = identity.sources.get(field) if task.job.world_size == task.job.tasks else None
+        is_launchers = task.job.world_size == task.job.tasks and not options.moves_ranks
+        source = identity.sources.get(field) if is_launchers else None
         return (getattr(identity, field), source) if source else (assigned, _RENDEZVOUS)
 
     copies_and_constants = {
@@ -110,7 +113,7 @@ def _layout(identity: Identity, task: TaskAssignment, assignment: RankAssignment
         "ROLE_WORLD_SIZE": assignment.role_size,
         "ROLE_NAME": options.role,
         "TORCHELASTIC_RUN_ID": identity.step or digest(task.job.run)[:12],
-        "TORCHELASTIC_RESTART_COUNT": task.job.attempt,
+        "TORCHELASTIC_RESTART_COUNT": task.job.restarts,
         "TORCHELASTIC_MAX_RESTARTS": options.max_restarts,
         "TORCHELASTIC_USE_AGENT_STORE": False,
     }
@@ -124,6 +127,17 @@ def _layout(identity: Identity, task: TaskAssignment, assignment: RankAssignment
     }
 
 
+def _as_slurm_would_say(task: TaskAssignment, assignment: RankAssignment) -> _Decided:
+    """Programs with one task for each rank often read these. Slurm's own values count the spares, and never move."""
+    values = {
+        "SLURM_PROCID": assignment.rank,
+        "SLURM_NODEID": task.node_rank,
+        "SLURM_NTASKS": task.job.world_size,
+        "SLURM_NNODES": task.job.nodes,
+    }
+    return {name: (value, "--spare-nodes") for name, value in values.items()}
+
+
 def _master(job: JobInfo, options: Options, env: Mapping[str, str]) -> _Decided:
     """MASTER_ADDR and MASTER_PORT: the user's, or else those that the rendezvous has found."""
 
@@ -131,7 +145,7 @@ def _master(job: JobInfo, options: Options, env: Mapping[str, str]) -> _Decided:
         flag = "--" + name.lower().replace("_", "-") if getattr(options, name.lower()) else "--rdzv-endpoint"
         return value, "environment" if env.get(name, "").strip() == str(value) else flag
 
-    users = users_master(options, env)
+    users = Master(None, None) if job.has_master_moved else users_master(options, env)
     host = users.host or job.master_name
     port = None if job.ports.is_users_taken else users.port
     return {

@@ -66,6 +66,11 @@ def count(env: Mapping[str, str], root: str = "/") -> int | None:
     return installed or (None if drivers else 0)
 
 
+def count_working(env: Mapping[str, str]) -> int:
+    """How many of this task's NVIDIA or AMD GPUs the kernel lists just now."""
+    return len(_listed(env, "/"))
+
+
 def has_any(env: Mapping[str, str]) -> bool:
     """Whether the kernel lists an NVIDIA or AMD GPU that the masks leave visible."""
     return bool((_nvidia("/") or _amd("/")) and count(env))

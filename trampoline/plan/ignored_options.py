@@ -39,6 +39,8 @@ def _out_of_place(options: Options, size: int) -> Iterator[tuple[str, str]]:
         yield "wrap_ranks", f"beyond rank {size - 1}, the job's last."
     if _goes_beyond(options.show_ranks, size):
         yield "show_ranks", f"beyond rank {size - 1}, the job's last."
+    if not options.health_check:
+        yield "health_timeout", "without --health-check."
     if options.interface:
         yield "local_addr", "beside --interface."
     if options.preload and not options.is_agent:

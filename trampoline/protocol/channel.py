@@ -1,6 +1,7 @@
 """A socket that carries messages."""
 
 import socket
+import struct
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -10,6 +11,7 @@ UNAUTHENTICATED_LIMIT = 1 << 16  # bytes in one message
 _LIMIT = 1 << 28
 _MAX_FDS = 16
 _MAX_USER_TIMEOUT = (1 << 31) - 1  # milliseconds
+_LAST_RECEIVED = struct.Struct("52xII")  # tcpi_last_data_recv and tcpi_last_ack_recv of struct tcp_info
 
 
 class Channel:
@@ -88,19 +90,25 @@ class Channel:
         fds, self._fds = self._fds, []
         return fds
 
-    def keep_alive(self, seconds: float) -> None:
-        """Has the kernel break the connection once the peer's host has been silent that long.
+    def keep_alive(self, seconds: float, interval: int) -> None:
+        """Has the kernel probe the peer's host at that interval, and break the connection after `seconds` of silence.
 
         The peer's kernel answers the probes, so a busy or suspended process is never taken for lost.
         """
         if self._is_unix:
             return
-        interval = max(1, min(int(seconds / 16), 3600))
         milliseconds = max(1, min(int(seconds * 1000), _MAX_USER_TIMEOUT))
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, interval)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+
+    def silence(self) -> float:
+        """The seconds since the peer's host has sent anything, such as the answer to a probe."""
+        if self._is_unix:
+            return 0
+        info = self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_RECEIVED.size)
+        return float(min(_LAST_RECEIVED.unpack(info)) / 1000)
 
     def close(self) -> None:
         self._unsent.clear()

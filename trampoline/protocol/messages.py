@@ -23,6 +23,15 @@ class Ports(Message):
     is_users_taken: bool = False  # another launch has the MASTER_PORT that the user has asked for
 
 
+class LastAttempt(Message):
+    """What a task that has lost its coordinator tells the next one."""
+
+    run: str
+    attempt: int
+    restarts: int
+    task: int | None  # its place among that attempt's tasks; None for a spare
+
+
 class JoinRequest(Message):
     """A task asks for its place in the job. `rank` and `size` count tasks."""
 
@@ -37,7 +46,7 @@ class JoinRequest(Message):
     gpu_mask: str = ""
     cpus: str = ""  # "0-31,64-95"
     gpu_cpus: Sequence[str] = ()  # under --bind gpu, the CPUs near each visible GPU
-    ports: Ports | None = None  # from rank 0's task
+    ports: Ports | None = None  # from each task that may get rank 0
     watch_any_command: bool = False
     error: str | None = None
     status: int = 0
@@ -46,10 +55,12 @@ class JoinRequest(Message):
     nproc_of: Literal["task", "gpus", "cpus"] = "task"  # tasks that see the same GPUs or CPUs divide their nproc
     gpus: int = 0  # how many the task sees; counted under --nproc-per-node only
     role: str = "default"
-    nnodes: int | None = None  # as typed
-    node_rank: int | None = None
+    node_rank: int | None = None  # as typed
     master_name: str = ""  # the user's name for rank 0's node, if it is right
     order: Sequence[int] = ()  # an Identity's
+    is_node: bool = False  # it counts as a node of its own, even beside others on one host, as a torchrun agent does
+    requeues: int = 0  # how often Slurm has requeued the job
+    last_attempt: LastAttempt | None = None
 
 
 class NoVacancy(Message):
@@ -57,9 +68,10 @@ class NoVacancy(Message):
 
 
 class Abort(Message):
-    """The rendezvous has failed, and the coordinator has printed why."""
+    """The rendezvous has failed, and the coordinator has printed why. A running job gives its reason instead."""
 
     status: int
+    reason: str = ""
 
 
 class JobInfo(Message):
@@ -76,10 +88,14 @@ class JobInfo(Message):
     process_mapping: str  # which ranks share a node, as PMI writes it
     all_python: bool
     watch_any_command: bool
-    coordinator_rank: int  # the first rank of the coordinator's task
+    coordinator_rank: int | None  # the first rank of the coordinator's task, if it has any
     coordinator_node: str
+    coordinator_address: str
     backup_reporter: int | None  # the task that reports the loss of the coordinator
-    third_parties: Sequence[str]  # addresses of a few nodes that run neither of those two
+    third_parties: Sequence[str]  # addresses of a few nodes besides the coordinator's
+    restarts: int = 0  # an attempt that only takes in more nodes is none
+    requeues: int = 0
+    has_master_moved: bool = False  # rank 0 is not where it was launched, so the user's MASTER_ADDR does not hold
 
 
 class RankAssignment(Message):
@@ -97,7 +113,10 @@ class RankAssignment(Message):
 
 
 class TaskAssignment(Message):
-    """Begins an attempt in one task. Its size does not depend on the world's, so the rendezvous grows linearly."""
+    """Begins an attempt in one task. Its size does not depend on the world's, so the rendezvous grows linearly.
+
+    A task on standby starts no ranks. Those in its assignment only show what to load a template for.
+    """
 
     job: JobInfo
     task: int  # its place among this attempt's tasks
@@ -105,6 +124,7 @@ class TaskAssignment(Message):
     node_rank: int
     address: str
     ranks: Sequence[RankAssignment]
+    is_standby: bool = False
 
 
 class Endpoint(Message):
@@ -205,6 +225,7 @@ class BootConfig(Message):
     fds: Descriptors = Descriptors()
     warning: str | None = None  # from putting the plan into effect
     is_task: bool = True  # the launcher's variables, such as SLURM_PROCID, describe this rank
+    is_resumed: bool = False  # the program gets --resume-args
     preload: Preload | None = None  # set for a template
     handover: str | None = None  # if set, the descriptors are not inherited, but offered under this name
 
@@ -425,10 +446,11 @@ class TaskExited(Message):
     stays: bool  # the supervisor waits for the end of the job
 
 
-class Cleared(Message):
-    """No process of the failed attempt is left in this task."""
+class Ready(Message):
+    """The answer to Prepare. No process of the last attempt is left in this task."""
 
-    ports: Ports | None = None  # from rank 0's task, for the next attempt
+    problem: str = ""  # why its node must run no ranks: "has 7 GPUs, and had 8 at the start"
+    ports: Ports | None = None  # for the next attempt, from each task that may get rank 0
 
 
 class PmiBarrier(Message):
@@ -453,11 +475,24 @@ class Usage(Message):
 
 
 class Stop(Message):
-    """The job has failed. The supervisor passes this on to boot, which then skips the teardown."""
+    """The attempt must end. The supervisor passes this on to boot, which then skips the teardown."""
 
     status: int
     delay: float  # until SIGTERM
-    restarts: bool = False
+
+
+class Prepare(Message):
+    """The job goes on, in another attempt or another allocation. The task stops all that its ranks have left."""
+
+    runs_health_check: bool  # one task of each node does
+
+
+class TimeWarning(Message):
+    """The time limit is near, so the ranks get --save-signal."""
+
+
+class Fence(Message):
+    """Others may take over this task's ranks at any moment, so it must kill them now."""
 
 
 class GroupWanted(Message):

@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 
 from ..errors import Aborted, LaunchError, NotAdmitted
-from ..protocol import handshake
+from ..protocol import handshake, silence
 from ..protocol import messages as m
 from ..protocol.channel import Channel
 from ..system import network
@@ -18,11 +18,12 @@ from .secret import SecretSource
 # that denied it may have been another account's, on the first port.
 _RETRY_AFTER_DENIAL = 5.0
 _HANDSHAKE_WAIT = 30.0  # a coordinator may have thousands of tasks to answer first
+_QUICK_LOOK = 2.0
 _LOOK_FOR_OWN = 2.0  # seconds for which a task prefers a coordinator that has its own command line
 
 
 def join(location: Location, request: m.JoinRequest, timeout: float) -> tuple[Channel, m.TaskAssignment]:
-    """Returns once all tasks have come, with the channel to the coordinator and the first attempt's assignment."""
+    """Returns once enough tasks have come, with the channel to the coordinator and this task's first assignment."""
     who = f"rank {request.rank} on {request.node}"
     error = None
     first_greeted = None
@@ -40,7 +41,7 @@ def join(location: Location, request: m.JoinRequest, timeout: float) -> tuple[Ch
                 error = handshake.release_mismatch(request.node, "the coordinator's node", greeting.release)
                 dialer.give_up_in(_RETRY_AFTER_DENIAL)
             elif is_admitted:
-                if assignment := _ask_for_place(channel, request, timeout):
+                if assignment := _ask_for_place(channel, location, request, timeout):
                     return channel, assignment
                 error = None
                 dialer.keep_trying()
@@ -72,14 +73,29 @@ def authenticate(channel: Channel, greeting: handshake.Greeting, source: SecretS
     return True
 
 
-def _ask_for_place(channel: Channel, request: m.JoinRequest, timeout: float) -> m.TaskAssignment | None:
-    """Waits for the assignment. None if that launch has all its tasks."""
-    channel.keep_alive(timeout + 10)
+def has_coordinator(location: Location) -> bool:
+    """Whether this launch's coordinator answers just now."""
+    with closing(Dialer(location, _QUICK_LOOK)) as dialer:
+        for channel, _ in dialer.greetings():
+            channel.close()
+            return True
+    return False
+
+
+def _ask_for_place(
+    channel: Channel, location: Location, request: m.JoinRequest, timeout: float
+) -> m.TaskAssignment | None:
+    """Waits for the assignment. None if that launch has all its tasks, or if another coordinator may come."""
+    channel.keep_alive(timeout + 10, silence.probe_interval(timeout))
     channel.send(replace(request, address=network.own_address(channel.socket)))
     try:
         answer = channel.receive_one()
     except OSError:
+        if location.is_lasting:
+            return None
         raise LaunchError("the coordinator's task died before all ranks had come.") from None
+    if isinstance(answer, m.Abort) and answer.reason:
+        raise LaunchError(answer.reason, status=answer.status)
     if isinstance(answer, m.Abort):
         raise Aborted(answer.status)
     return answer if isinstance(answer, m.TaskAssignment) else None

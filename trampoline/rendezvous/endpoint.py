@@ -13,6 +13,7 @@ from .secret import SecretSource
 
 _FIRST_PORT, _PORT_RANGE = 20000, 9000
 _DERIVED_PORTS = 5
+C10D_PORT = 29400
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Location:
     command: str = ""  # a checksum of the command line, where another launch may have the same key
     secret: SecretSource = SecretSource()
     is_direct: bool = False  # no address translation stands between the tasks
+    is_lasting: bool = False  # tasks may come at any time, and so may a new coordinator
 
     @property
     def greeting(self) -> str:
@@ -45,9 +47,11 @@ def locate(identity: Identity, options: Options, master: str | None, directories
         path = os.path.abspath(os.path.expanduser(endpoint.removeprefix("file://")))
     elif endpoint and backend in (None, "static"):
         _, port = network.split_endpoint(endpoint)
+    elif endpoint and options.rejoins:  # c10d
+        return _as_c10d(identity, options, *network.split_endpoint(endpoint))
     key = _key(identity, options, path, port)
-    ports = tuple(_FIRST_PORT + int(digest(key, index), 16) % _PORT_RANGE for index in range(_DERIVED_PORTS))
-    location = Location(key, identity.rank == 0, (port, *ports) if port else ports, users_port=port)
+    ports = (port, *_derived_ports(key)) if port else _derived_ports(key)
+    location = Location(key, identity.rank == 0, ports, users_port=port, is_lasting=options.rejoins)
     address_files = tuple(os.path.join(directory, f".trampoline-{location.greeting}") for directory in directories)
 
     if backend == "mpi" or backend not in OWN_RENDEZVOUS:
@@ -86,6 +90,19 @@ def with_command(location: Location, identity: Identity, options: Options, argv:
     if identity.is_hpc or identity.sets_torch_variables or options.rdzv_id:
         return location
     return replace(location, command=digest(*argv)[:4])
+
+
+def _as_c10d(identity: Identity, options: Options, host: str, port: int | None) -> Location:
+    """As under torch's c10d, a task on the endpoint's host may be the one that listens. `is_host` overrules that."""
+    port = port or C10D_PORT
+    key = _key(identity, options, None, port)
+    is_host = (options.rdzv_conf or {}).get("is_host")
+    may_listen = is_host.lower() in ("1", "true", "t", "yes", "y") if is_host else network.is_local(host)
+    return Location(key, may_listen, (port, *_derived_ports(key)), (host,), is_lasting=True)
+
+
+def _derived_ports(key: str) -> tuple[int, ...]:
+    return tuple(_FIRST_PORT + int(digest(key, index), 16) % _PORT_RANGE for index in range(_DERIVED_PORTS))
 
 
 def _key(identity: Identity, options: Options, path: str | None, port: int | None) -> str:

@@ -21,7 +21,7 @@ class RankZeroPorts:
         self._claim: socket.socket | None = None
         self.is_users_taken = False
         if users_port and needs_claim:
-            self._claim = network.claim_port(users_port)
+            self._claim = network.claim(f"port-{users_port}")  # the port itself stays free, for the program
             self.is_users_taken = not self._claim or (must_be_free and network.is_in_use(users_port))
 
     def reserve(self) -> Ports:

@@ -21,6 +21,7 @@ from ..protocol.messages import JoinRequest
 from ..system import linux, network
 from ..system.files import read_text
 from ..system.ranges import fold
+from . import long_jobs
 
 
 def current_identity(options: Options) -> tuple[Identity, Options]:
@@ -42,6 +43,7 @@ def current_identity(options: Options) -> tuple[Identity, Options]:
     if not identity.sets_torch_variables and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         for name in ("MASTER_ADDR", "MASTER_PORT"):  # an outer torchrun's store
             os.environ.pop(name, None)
+    options = long_jobs.resolve(identity, options)
     if identity.rank is None and options.rdzv_backend in OWN_RENDEZVOUS:
         cause = f"--world-size is {identity.size}, but nothing gives this process a rank."
         raise LaunchError(cause, "pass --rank, or let --rdzv-backend c10d assign the ranks", 2)
@@ -53,7 +55,8 @@ def join_request(identity: Identity, options: Options, command: Command) -> Join
     env, allowed = os.environ, os.sched_getaffinity(0)
     nearby = cpus.pools(gpus.nearby_cpus(env), allowed) if options.bind == "gpu" else []
     warnings = [*options.warnings, identity.warning, _check_master(identity, options, env)]
-    warnings.append(_check_world_size(identity, options, env))
+    requeues, slurms_warning = long_jobs.check(identity, options)
+    warnings += [_check_world_size(identity, options, env), slurms_warning]
     master_name = options.master_addr if options.master_addr and not identity.rank else ""
     if master_name and not _leads_here(master_name, alone=identity.local_size == identity.size or identity.size == 1):
         warnings.append(f"{master_name[:200]!r} does not lead to rank 0 on {identity.node}, so it is not MASTER_ADDR.")
@@ -79,11 +82,12 @@ def join_request(identity: Identity, options: Options, command: Command) -> Join
         nproc_of=nproc_of,
         gpus=(gpus.count(env) or 0) if options.nproc_per_node else 0,
         role=options.role,
-        nnodes=options.nnodes,
         node_rank=options.node_rank,
         master_name=master_name,
         chosen_address=_chosen_address(options),
         order=identity.order,
+        is_node=bool(options.min_nodes) or options.nnodes == identity.size,
+        requeues=requeues,
     )
 
 

@@ -31,7 +31,11 @@ def translate(options: Options, context: Context, env: MutableMapping[str, str])
         with suppress(LaunchError):
             found = identify(context, options)
     nnodes = options.nnodes or found.size
-    if is_hpc and (found.size > 1 or nnodes == 1):
+    has_no_spares = not is_hpc or found.size <= nnodes or len(found.tasks) == nnodes
+    if options.min_nodes == nnodes and has_no_spares:
+        options = replace(options, min_nodes=None)
+    is_enough_alone = options.min_nodes == 1 and not (options.rdzv_endpoint or options.master_addr)
+    if is_hpc and (found.size > 1 or nnodes == 1 or is_enough_alone):
         return _without_endpoint(options, env)
     if nnodes == 1:
         return replace(_without_endpoint(options, env), launcher="none")

@@ -21,11 +21,13 @@ from ..errors import Aborted, LaunchError, log
 from ..launchers import slurm
 from ..protocol import messages as m
 from ..protocol.codec import Record
-from ..system import linux
+from ..system import linux, processes
+from ..system.commands import Commands
 from ..system.loop import Alarm, Loop
-from ..system.signals import SCHEDULER_SIGNALS
+from ..system.signals import HELD_SIGNALS, SCHEDULER_SIGNALS
 from . import state
 from .descendants import Descendants
+from .health import HealthCheck
 from .join import Joined, Rendezvous
 from .memory import OomWatch
 from .output.filters import let_filters_finish
@@ -61,9 +63,12 @@ class Supervisor:
         self._cancels_step = False
         self._loop = loop = Loop()
         self._alarm = Alarm(loop, partial(self._step, state.Tick()))
-        self._uplink = Uplink(loop, self._identity, self._options, report, self._from_coordinator)
+        self._uplink = Uplink(loop, rendezvous, self._options, report, self._from_coordinator)
         self._signals = Signals(loop, self._signalled)
         self._descendants = Descendants()
+        self._commands = Commands(loop)
+        self._health = HealthCheck(self._commands, self._options)
+        self._given_warning: int | None = None  # the signal by which this task has warned its ranks of the time limit
         self._saves = SaveWatch()
         self._oom = OomWatch(loop)
         self._stall = StallWatch(loop, self._options.stall_timeout, self._living, self._uplink.send)
@@ -122,7 +127,7 @@ class Supervisor:
             from ..coordinator.driver import Coordinator
 
             coordinator = Coordinator(self._loop, self._options, self._report, joined.server, self._cancel_step_at_exit)
-            coordinator.start(self._task.is_watched)
+            coordinator.start(self._task.is_watched, self._commands)
         self._uplink.connect(joined)
 
     def _cancel_step_at_exit(self) -> None:
@@ -143,6 +148,8 @@ class Supervisor:
             case m.SnapshotWanted():
                 for rank in self._living():
                     rank.take_snapshot(event, self._descendants.exclude)
+            case m.TimeWarning():
+                self._warn_of_time_limit()
             case m.StoreUnused():
                 for rank in self._ranks.values():
                     rank.release_store(for_good=False)
@@ -185,7 +192,26 @@ class Supervisor:
             self._uplink.send(m.StacksWanted())
             return None
         self._step(state.SignalReceived(number))
+        if number == self._given_warning:  # the job's own --signal is the same warning, and must not break into a save
+            return None
+        if self._given_warning and number in HELD_SIGNALS:
+            running = _expecting(running, number)
         return partial(self._forward, running, number)
+
+    def _warn_of_time_limit(self) -> None:
+        """Gives the ranks --save-signal. The default one would only kill a rank that has no handler for it.
+
+        Such a rank may be waiting for the job's own --signal, which can come later.
+        """
+        number = self._options.save_signal or signal.SIGTERM
+        ranks = [rank for rank in self._living() if rank.pid and rank.phase.name == "program"]
+        if not self._options.save_signal:
+            ranks = _expecting(ranks, number)
+        if ranks and not self._given_warning:
+            self._given_warning = number
+            self._step(state.SignalReceived(number))
+            for rank in ranks:
+                rank.signal(number)
 
     def _forward(self, ranks: list[Rank], number: int, is_witnessed: bool) -> None:
         for rank in ranks:
@@ -206,6 +232,7 @@ class Supervisor:
             rank = next((rank for rank in self._living() if rank.pid == pid), None)
             if rank is None:
                 self._signals.child_exited(pid, exit_code)
+                self._commands.child_exited(pid, exit_code)
                 self._step(state.ChildExited())
             elif (code := rank.exited(exit_code, usage.ru_maxrss * 1024, self._oom)) is not None:
                 self._step(state.RankExited(rank.number, code))
@@ -250,6 +277,13 @@ class Supervisor:
         match action:
             case state.PrepareRanks(ranks, assignment):
                 self._prepare(ranks, assignment)
+            case state.StandBy(assignment):
+                self._starter.prepare(assignment)
+            case state.CheckNode(runs_health_check):
+                self._health.start(runs_health_check, self._send_ready)
+            case state.Rejoin(last_attempt):
+                self._health.cancel()
+                self._uplink.rejoin(last_attempt)
             case state.SpawnRanks(ranks):
                 self._spawn(ranks)
             case state.SendPlan(assignment):
@@ -292,6 +326,7 @@ class Supervisor:
     def _prepare(self, ranks: tuple[int, ...], assignment: m.TaskAssignment | None) -> None:
         self._ranks = {number: Rank(self._loop, number, partial(self._from_rank, number)) for number in ranks}
         self._saves = SaveWatch()
+        self._given_warning = None
         self._stall.reset()
         if self._adopted:
             self._step(state.ReadyToSpawn())
@@ -314,20 +349,22 @@ class Supervisor:
         self._starter.end_batch()
 
     def _send(self, message: m.Message) -> None:
-        if isinstance(message, m.Cleared) and self._rendezvous.ports:
-            message = m.Cleared(self._rendezvous.ports.reserve())
         if isinstance(message, m.Saving) and self._task.orphaned and self._task.assignment:
             self._saves.tell_other_tasks(self._task.assignment.job.run)
         self._uplink.send(message)
+
+    def _send_ready(self, problem: str) -> None:
+        ports = self._rendezvous.ports
+        self._uplink.send(m.Ready(problem, ports.reserve() if ports else None))
 
     def _rank_pids(self) -> list[int]:
         return [rank.pid for rank in self._living() if rank.pid]
 
     def _processes_to_stop(self) -> list[int]:
-        """The ranks and their descendants. One that has left the process group is spared, except before a restart."""
-        assert self._task.stopping
-        helpers = (self._signals.witness_pid, self._starter.template_pid)
-        return self._descendants.find(self._rank_pids(), helpers, with_daemons=self._task.stopping.order.restarts)
+        """The ranks and their descendants. One that has left the process group is spared, unless the job goes on."""
+        helpers = (self._signals.witness_pid, self._starter.template_pid, *self._commands.pids)
+        with_daemons = self._task.prepare is not None or self._task.is_fenced
+        return self._descendants.find(self._rank_pids(), helpers, with_daemons)
 
     def _inspect(self) -> None:
         pids = self._processes_to_stop()
@@ -340,18 +377,28 @@ class Supervisor:
     def _exit(self, how: state.Exit) -> NoReturn:
         if self._adopted:
             os._exit(0)
+        self._commands.kill_all()
+        if how.tells_slurm and self._uplink.is_coordinator_back():
+            how = state.Exit(0 if self._options.replaces_nodes else how.status)
+        if how.tells_slurm:  # first, since the output may be waiting for an srun that is lost too
+            self._uplink.tell_slurm()
         self._signals.stop()
         self._saves.close()
-        self._starter.close(has_started_mpi=self._task.ranks[0].has_started_mpi)
+        self._starter.close(has_started_mpi=any(rank.has_started_mpi for rank in self._task.ranks[:1]))
         if self._descendants.may_have_others:
             let_filters_finish()
-        if (how.cancels_step or self._cancels_step) and self._identity.step:
+        if self._cancels_step and self._identity.step:
             slurm.cancel_step(self._identity.step)
         if how.signal:
             if self._identity.kills_on_signal_exit:
                 time.sleep(_HYDRA_LAG)
             _die_of(how.signal)
         os._exit(how.status)
+
+
+def _expecting(ranks: list[Rank], number: int) -> list[Rank]:
+    """Those that have a handler for the signal."""
+    return [rank for rank in ranks if number in processes.expected_signals(rank.python_pid)]
 
 
 def _die_of(number: int) -> None:

@@ -43,8 +43,8 @@ def execute(rendezvous: Rendezvous, spec: RankSpec, report: Report) -> NoReturn:
 def leave_unwatched(joined: Joined | None, report: Report) -> None:
     """In the coordinator's task, tells the others and the report that nobody follows the job from here on."""
     if joined and joined.server:
-        ranks = records_for(joined.server.assignments.values(), m.End("unwatched"))
-        report.begin_attempt(joined.assignment.job, ranks)
+        tasks = joined.server.assignments.values()
+        report.begin_attempt(tasks, records_for(tasks, m.End("unwatched")))
         report.save("unwatched", final=True)
         for channel in joined.server.channels.values():
             channel.send(m.Release())

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
@@ -14,7 +15,7 @@ from ..plan.command import BOOT, Command
 from ..plan.master import Master, users_master
 from ..protocol.channel import Channel
 from ..protocol.digest import digest
-from ..protocol.messages import Endpoint, JoinRequest, TaskAssignment, TorchRendezvous
+from ..protocol.messages import Endpoint, JoinRequest, LastAttempt, TaskAssignment, TorchRendezvous
 from ..rendezvous import address_file, endpoint, secret
 from ..rendezvous.ports import RankZeroPorts
 from ..system import network
@@ -26,7 +27,7 @@ if TYPE_CHECKING:  # only the coordinator's task pays for this import
 @dataclass(frozen=True)
 class Joined:
     channel: Channel  # to the coordinator
-    assignment: TaskAssignment  # of the first attempt
+    assignment: TaskAssignment  # the first
     server: "Server | None" = None  # in the coordinator's task
 
 
@@ -45,7 +46,7 @@ class Rendezvous:
         argv: tuple[str, ...] = (),
     ) -> None:
         self.identity = identity  # its rank may be known only after the rendezvous
-        self.ports: RankZeroPorts | None = None  # in rank 0's task
+        self.ports: RankZeroPorts | None = None  # in each task that may get rank 0
         self.endpoint: Endpoint | None = None  # in the coordinator's task
         self.joined: Joined | None = None
         self._options = options
@@ -61,9 +62,13 @@ class Rendezvous:
             location = endpoint.with_secret(location, self.identity, secret.from_environment(os.environ), directories)
         if self._argv:
             location = endpoint.with_command(location, self.identity, self._options, self._argv)
+        if self._options.rejoins and self._options.rdzv_backend == "c10d":
+            location = self._settle_who_listens(location)
         self._location = location
         if self._request.rank == 0:
             self._reserve_ports(master)
+        elif self._options.moves_ranks:  # it may get rank 0 later, but then the user's address does not lead to it
+            self._reserve_ports(Master(None, None))
         if location.is_coordinator:
             self._listen()
 
@@ -74,18 +79,26 @@ class Rendezvous:
             location = replace(location, key=carried.key, hosts=tuple(carried.hosts), ports=(carried.port,))
         if carried and carried.token and not location.secret.text:
             location = replace(location, secret=secret.SecretSource(carried.token))
+        self._location = location
         if self.endpoint:
             from ..coordinator.server import Server
 
-            server = Server(self._listener, location, self._request, self.identity.tasks, self._failed)
+            server = Server(self._listener, location, self._request, self._options, self.identity.tasks, self._failed)
             channel = server.gather(self.endpoint, timeout)
             self.joined = Joined(channel, server.assignments[server.membership.own.id], server)
         else:
-            from ..rendezvous import client
-
-            self.joined = Joined(*client.join(location, self._request, timeout))
+            self.joined = self._join_remote(self._request)
             self.identity = replace(self.identity, rank=self.joined.assignment.task)
         return self.joined
+
+    def join_again(self, last_attempt: LastAttempt) -> Joined:
+        """Waits for a coordinator at the endpoint of the lost one. It changes nothing here, so a thread may call it."""
+        return self._join_remote(replace(self._request, last_attempt=last_attempt, warnings=()))
+
+    def has_coordinator(self) -> bool:
+        from ..rendezvous import client
+
+        return client.has_coordinator(self._location)
 
     def join_through_torch(self, command: Command) -> Joined:
         """torch's handler carries the coordinator's endpoint, and assigns the rank if no launcher has."""
@@ -110,6 +123,20 @@ class Rendezvous:
                 self._request = replace(self._request, rank=rank)
             self.open()
             return self.join(handler.share(self.endpoint))
+
+    def _join_remote(self, request: JoinRequest) -> Joined:
+        from ..rendezvous import client
+
+        return Joined(*client.join(self._location, request, self._options.init_timeout))
+
+    def _settle_who_listens(self, location: endpoint.Location) -> endpoint.Location:
+        """Makes the first task on the endpoint's host the coordinator. Tasks with no rank follow it as they come."""
+        self._claim = network.claim(f"coordinator-{location.greeting}") if location.is_coordinator else None
+        if self.identity.rank is None:
+            rank, order = (0, ()) if self._claim else (self.identity.size - 1, (1, time.time_ns(), os.getpid()))
+            self.identity = replace(self.identity, rank=rank)
+            self._request = replace(self._request, rank=rank, order=order)
+        return replace(location, is_coordinator=self._claim is not None)
 
     def _reserve_ports(self, master: Master) -> None:
         request, options = self._request, self._options

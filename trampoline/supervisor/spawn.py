@@ -84,6 +84,8 @@ def fork(spec: RankSpec, mask: set[int]) -> int:
 def execute(spec: RankSpec) -> NoReturn:
     """Puts the plan into effect in this process, and execs the command."""
     config, options = enter(spec.config), spec.config.options
+    if config.is_resumed:
+        spec = replace(spec, command=spec.command.with_arguments(options.resume_args))
     if options.wrap and (not options.wrap_ranks or contains(options.wrap_ranks, config.rank)):
         fields = {"rank": config.rank, "local_rank": os.environ.get("LOCAL_RANK", ""), "host": config.node}
         spec = replace(spec, command=spec.command.wrapped(options.wrap, fields))

@@ -59,6 +59,9 @@ class RankStarter:
         self._serves_pmi = self._options.is_agent and not self._fits_launchers_pmi()
         self._pmi_server: PmiServer | None = None
         self._template: Template | None = None
+        self._has_tried_template = False
+        self._is_loading = False
+        self._is_standby = False
 
     @property
     def template_pid(self) -> int | None:
@@ -78,23 +81,29 @@ class RankStarter:
         self._launchers_pmi.withdraw()
 
     def prepare(self, task: m.TaskAssignment | None) -> None:
-        """Plans an attempt's ranks. With no assignment, the task's one rank starts without a plan."""
+        """Plans an attempt's ranks. With no assignment, the task's one rank starts without a plan.
+
+        A task on standby only loads its template, and gets no call of `ready`.
+        """
         if task is None:
             self._specs = {self._spec.config.rank: self._spec}
             self._ready()
             return
+        self._is_standby = task.is_standby
+        if task.is_standby and self._has_tried_template:
+            return
         self._routes.begin_attempt(task)
-        if self._serves_pmi:
+        if self._serves_pmi and not task.is_standby:
             self._serve_pmi(task)
         plans = plan_task(self._identity, task, self._options, self._spec.command)
         self._places = {place.rank: place for place in task.ranks}
         self._specs = {
             place.rank: self._rank_spec(task.job, place, plan) for place, plan in zip(task.ranks, plans, strict=True)
         }
-        if task.job.attempt == 0 and self._options.is_agent:
+        if self._options.is_agent and not self._has_tried_template:
             self._load_template()
         else:
-            self._ready()
+            self._call_ready()
 
     def late_plan(self, task: m.TaskAssignment) -> m.Plan:
         """The plan for a rank that has started without one."""
@@ -109,15 +118,15 @@ class RankStarter:
         with spawn.connected(spec) as (spec, channel, dumps):
             pid = self._template.fork(spec.config) if self._template else None
             process = Process(pid or spawn.fork(spec, self._mask), channel, dumps)
-        if rank == 0 and self._rendezvous.ports:
-            self._rendezvous.ports.close_store()
         return process
 
     def end_batch(self) -> None:
         """Lets the ranks run that the template has forked. Without restarts, it is then of no more use."""
+        if self._rendezvous.ports:
+            self._rendezvous.ports.close_store()
         if self._template:
             self._template.end_batch()
-            if not self._options.max_restarts:
+            if not self._options.has_attempts:
                 self._template.kill()
 
     def leave_pmi_barrier(self, barrier: m.PmiBarrier) -> None:
@@ -140,7 +149,7 @@ class RankStarter:
         """A launcher offers one PMI slot for each task, and only once."""
         joined = self._rendezvous.joined
         has_one_rank_a_task = joined is not None and joined.assignment.job.world_size == joined.assignment.job.tasks
-        return bool(self._identity.pmi) and has_one_rank_a_task and not self._options.max_restarts
+        return bool(self._identity.pmi) and has_one_rank_a_task and not self._options.has_attempts
 
     def _serve_pmi(self, task: m.TaskAssignment) -> None:
         from .pmi.server import PmiServer
@@ -155,9 +164,10 @@ class RankStarter:
         if self._serves_pmi:
             config = replace(config, pmi="supervisor")
         if job.attempt > 0:
-            config = replace(config, started=time.time())
-        if self._options.nproc_per_node:
+            config = replace(config, started=time.time(), is_resumed=True)
+        if self._options.nproc_per_node or self._options.moves_ranks:
             config = replace(config, is_task=False)
+        if self._options.nproc_per_node:
             command = command.for_local_rank(place.local_rank)
         return replace(self._spec, command=command, config=config)
 
@@ -174,6 +184,7 @@ class RankStarter:
     def _load_template(self) -> None:
         from .template import Template, unsafe_reason
 
+        self._has_tried_template = self._is_loading = True
         specs = list(self._specs.values())
         if reason := unsafe_reason(specs):
             self._template_loaded(reason)
@@ -188,4 +199,9 @@ class RankStarter:
                 self._send(m.Notice(f"warning: --preload is not safe here, so {text}"))
             elif self._options.verbose:
                 log(text)
-        self._ready()
+        self._is_loading = False
+        self._call_ready()
+
+    def _call_ready(self) -> None:
+        if not (self._is_loading or self._is_standby):
+            self._ready()

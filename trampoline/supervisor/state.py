@@ -6,9 +6,11 @@ One attempt, from top to bottom:
 2. Their ends go to the coordinator, with what holds for the task as a whole (`_report`).
 3. If the job fails, the coordinator sends Stop. The processes are then looked at once a second. They get SIGTERM after
    the grace and SIGKILL after --kill-after, but neither while any process of the job is saving (`_inspected`).
-4. Once they are gone, the task gets the next assignment, or is released and exits (`_check_exit`).
+4. Once they are gone, the task is released and exits (`_check_exit`). Or it is told to prepare for the next attempt:
+   it stops all that the ranks have left, checks its node, and gets a new assignment (`_prepare`).
 
-If the coordinator is lost, the task goes through steps 3 and 4 by itself (`_lose_coordinator`).
+A spare has an assignment, and no ranks. If the coordinator is lost, the task goes through step 3 by itself, and then
+exits or joins a new coordinator (`_lose_coordinator`).
 """
 
 import math
@@ -61,7 +63,9 @@ class Orphaned(Record):
     is_reporter: bool  # this task says so for the job
     fail_at: float = math.inf  # when that becomes the job's failure
     leave_at: float = -math.inf
-    cancels_step: bool = False
+    tells_slurm: bool = False  # once all ranks must be gone, this task has the job requeued, or its step cancelled
+    is_replaced: bool = False  # it is this node that is lost, and the job goes on without it
+    is_rejoining: bool = False
 
 
 class Task(Record):
@@ -76,6 +80,11 @@ class Task(Record):
     reported: frozenset[m.Message] = frozenset()  # what `_report` has sent
     stopping: Stopping | None = None
     abandon_at: float = math.inf
+    is_fenced: bool = False  # no process of the attempt may live on, even to finish a save
+
+    # Between two attempts.
+    prepare: m.Prepare | None = None
+    has_begun_check: bool = False
 
     # Signals from outside.
     pending_signals: tuple[int, ...] = ()  # for ranks that have no process yet
@@ -95,7 +104,12 @@ class Task(Record):
     @property
     def is_over(self) -> bool:
         """Whether nothing of the attempt is left to wait for. After a good end, a rank's children are not ours."""
-        return bool(self.ranks) and not self.living and (self.stopping is None or self.stopping.is_clear)
+        has_begun = bool(self.ranks or self.assignment)
+        return has_begun and not self.living and (self.stopping is None or self.stopping.is_clear)
+
+    @property
+    def is_standby(self) -> bool:
+        return self.assignment is not None and self.assignment.is_standby
 
     @property
     def is_backup_reporter(self) -> bool:
@@ -168,6 +182,24 @@ class PrepareRanks(Record):
     assignment: m.TaskAssignment | None
 
 
+class StandBy(Record):
+    """Load the template, if there is one, and start no ranks."""
+
+    assignment: m.TaskAssignment
+
+
+class CheckNode(Record):
+    """Count the GPUs, maybe run --health-check, and then send Ready."""
+
+    runs_health_check: bool
+
+
+class Rejoin(Record):
+    """Look for a new coordinator. The answer is its first assignment, or Release if none comes."""
+
+    last_attempt: m.LastAttempt
+
+
 class SpawnRanks(Record):
     ranks: tuple[int, ...]
 
@@ -224,16 +256,16 @@ class ReportAlone(Record):
 
 
 class ReportLoss(Record):
-    """Print that the coordinator is lost: as the job's failure, beside another failure, or as a warning."""
+    """Print that the coordinator is lost: as a failure, beside another failure, as a warning, or as a wait."""
 
     end: m.End
-    meaning: str  # "failure", "also" or "warning"
+    meaning: str  # "failure", "also", "warning" or "rejoin"
 
 
 class Exit(Record):
     status: int
     signal: int | None = None  # to die of, as a rank has
-    cancels_step: bool = False
+    tells_slurm: bool = False  # of the coordinator's loss
 
 
 Transition = tuple[Task, list[Record]]
@@ -244,7 +276,7 @@ def step(task: Task, event: Record, now: float) -> Transition:
     if task.has_exited:
         return task, []
     task, actions = _apply(task, event, now)
-    for rule in (_check_orphaned, _check_look, _check_abandon, _report, _check_exit):
+    for rule in (_check_orphaned, _check_look, _check_abandon, _report, _check_prepared, _check_exit):
         task, more = rule(task, now)
         actions += more
     return task, actions
@@ -263,6 +295,8 @@ def next_deadline(task: Task) -> float | None:
 
 def _apply(task: Task, event: Record, now: float) -> Transition:
     match event:
+        case m.TaskAssignment(is_standby=True):
+            return _stand_by(task, event)
         case m.TaskAssignment() if task.ranks and not task.assignment:
             return replace(task, assignment=event), [SendPlan(event)]
         case m.TaskAssignment():
@@ -283,6 +317,10 @@ def _apply(task: Task, event: Record, now: float) -> Transition:
             return _signal_received(task, event, now)
         case m.Stop() if not task.stopping:
             return _begin_stop(task, event, now)
+        case m.Prepare():
+            return _prepare(task, event, now)
+        case m.Fence():
+            return replace(task, is_fenced=True), [KillAll()]
         case Inspected():
             return _inspected(task, event, now)
         case m.Saving():
@@ -309,14 +347,43 @@ def _with_rank(task: Task, rank: int, **changes: bool | int) -> Task:
 def _begin_attempt(task: Task, ranks: tuple[int, ...], assignment: m.TaskAssignment | None) -> Transition:
     """Forgets the last attempt. A signal that has come since its end is for the new ranks."""
     signals = task.pending_signals
-    task = replace(task, assignment=assignment, ranks=tuple(map(RankState, ranks)), reported=frozenset())
-    task = replace(task, stopping=None, abandon_at=math.inf, pending_signals=(), is_coordinator_done=False)
+    task = replace(_without_attempt(task), assignment=assignment, ranks=tuple(map(RankState, ranks)))
     attempt = assignment.job.attempt if assignment else 0
     actions: list[Record] = [Send(m.AttemptBegun(attempt)), PrepareRanks(ranks, assignment)]
     for number in signals:
         task, more = _signal_waiting_ranks(task, number)
         actions += more
     return task, actions
+
+
+def _without_attempt(task: Task) -> Task:
+    task = replace(task, ranks=(), reported=frozenset(), stopping=None, abandon_at=math.inf, is_fenced=False)
+    return replace(task, prepare=None, pending_signals=(), is_coordinator_done=False)
+
+
+def _stand_by(task: Task, assignment: m.TaskAssignment) -> Transition:
+    """A task that has come from a lost coordinator may still be stopping its ranks, and goes on with that."""
+    if task.release:
+        return task, []
+    if task.orphaned:
+        task = replace(task, orphaned=None, prepare=None, is_coordinator_done=False)
+    else:
+        task = _without_attempt(task)
+    return replace(task, assignment=assignment), [StandBy(assignment)]
+
+
+def _prepare(task: Task, prepare: m.Prepare, now: float) -> Transition:
+    """Stops the last attempt's processes once more, now with those that have left the process group."""
+    task = replace(task, prepare=prepare, has_begun_check=False, pending_signals=())
+    if task.ranks and task.is_over:
+        return _begin_stop(task, m.Stop(0, 0), now)
+    return task, []
+
+
+def _check_prepared(task: Task, now: float) -> Transition:
+    if task.prepare and task.is_over and not (task.has_begun_check or task.release):
+        return replace(task, has_begun_check=True), [CheckNode(task.prepare.runs_health_check)]
+    return task, []
 
 
 def _spawned(task: Task, rank: int) -> Transition:
@@ -375,7 +442,9 @@ def _signal_received(task: Task, event: SignalReceived, now: float) -> Transitio
         if event.number == SIGTERM:
             task = replace(task, term_window_end=task.window_end)
         actions.append(Send(m.Signalled(signal_name(event.number))))
-        if task.stopping and task.is_over:  # the next attempt's assignment may be on its way already
+        if task.orphaned and task.orphaned.is_rejoining:
+            task = replace(task, release=m.Release())
+        if task.prepare:  # the next attempt's assignment may be on its way already
             task = replace(task, pending_signals=(*task.pending_signals, event.number))
     task, more = _signal_waiting_ranks(task, event.number)
     return task, actions + more
@@ -404,13 +473,12 @@ def _facts(task: Task) -> list[m.Message]:
         facts.append(m.SkippedFinalize())
     if living and all(rank.is_finalizing for rank in living):
         facts.append(m.Finalizing())
-    if task.is_over:
+    if task.ranks and task.is_over:
         # Launchers kill the job, or its output, when a task exits badly or without MPI_Finalize.
         has_failed = any(rank.exit_code or rank.is_abandoned for rank in task.ranks)
-        is_needed = task.options.max_restarts > 0 or (task.is_watched and task.is_backup_reporter)
+        may_go_on = task.options.has_attempts or task.options.max_requeues > 0
+        is_needed = may_go_on or (task.is_watched and task.is_backup_reporter)
         facts.append(m.TaskExited(stays=has_failed or has_skipped_finalize or is_needed))
-        if task.stopping and task.stopping.order.restarts:
-            facts.append(m.Cleared())
     return facts
 
 
@@ -465,6 +533,8 @@ def _inspected(task: Task, seen: Inspected, now: float) -> Transition:
         actions.append(Send(m.Saving(seen.saving, is_holding_up=_signal_due_at(task) <= now < _spared_until(task))))
     if not (task.living or seen.has_processes):
         task = _with_stopping(task, is_clear=True)
+    elif task.is_fenced:
+        actions.append(KillAll())
     elif now >= max(_signal_due_at(task), _spared_until(task)):
         task, more = _escalate(task, now)
         actions += more
@@ -500,8 +570,8 @@ def _escalate(task: Task, now: float) -> Transition:
 
 def _next_look(task: Task, now: float) -> float:
     assert task.stopping
-    if task.stopping.is_clear:  # a task that is to cancel the step must still see the saves of others
-        return now + _LOOK_INTERVAL if task.orphaned and task.orphaned.cancels_step else math.inf
+    if task.stopping.is_clear:  # a task that is to tell Slurm must still see the saves of others
+        return now + _LOOK_INTERVAL if task.orphaned and task.orphaned.tells_slurm else math.inf
     due = max(_signal_due_at(task), _spared_until(task))
     if due > now:
         return min(due, now + _LOOK_INTERVAL)
@@ -535,17 +605,58 @@ def _with_stopping(task: Task, **changes: bool | float) -> Task:
 
 def _lose_coordinator(task: Task, lost: CoordinatorLost, now: float) -> Transition:
     """The connection has broken before the release. Whether that is a failure depends on what came before."""
-    orphaned = Orphaned(lost.end, is_reporter=task.is_backup_reporter and not lost.is_cut_off)
-    if task.stopping:  # the job has its summary, but srun would wait for a silent node's tasks
-        orphaned = replace(orphaned, cancels_step=orphaned.is_reporter and lost.end.kind == "lost")
+    has_finished = task.is_coordinator_done and not task.stopping
+    if _can_rejoin(task) and not has_finished:
+        return _rejoin(task, lost.end, now)
+    is_replaced = lost.is_cut_off and task.options.replaces_nodes and not task.options.rejoins
+    orphaned = Orphaned(lost.end, is_reporter=task.is_backup_reporter and not lost.is_cut_off, is_replaced=is_replaced)
+    if task.stopping and not task.prepare:  # the job has its summary, but srun would wait for a silent node's tasks
+        orphaned = replace(orphaned, tells_slurm=_must_tell_slurm(task, orphaned))
         task = _with_stopping(replace(task, orphaned=orphaned, release=m.Release()), look_at=now)
-        return task, [ReportLoss(lost.end, "also")] if orphaned.cancels_step else []
-    if task.is_coordinator_done:
+        return task, [ReportLoss(lost.end, "also")] if orphaned.tells_slurm and lost.end.kind == "lost" else []
+    if has_finished and not task.is_fenced:
         task = replace(task, orphaned=orphaned, release=m.Release())
         return task, [ReportLoss(lost.end, "warning")] if orphaned.is_reporter and task.is_watched else []
-    if now < task.window_end:  # the scheduler may have ended that task, while others still save
+    if now < task.window_end and not (task.is_fenced or task.options.max_requeues or task.prepare):
+        # The scheduler may have ended that task, while others still save.
         return replace(task, orphaned=replace(orphaned, fail_at=task.window_end), release=m.Release()), []
     return replace(task, orphaned=replace(orphaned, fail_at=now + lost.report_delay)), []
+
+
+def _can_rejoin(task: Task) -> bool:
+    if not (task.options.rejoins and task.assignment):
+        return False
+    return task.assignment.job.restarts < task.options.max_restarts
+
+
+def _rejoin(task: Task, end: m.End, now: float) -> Transition:
+    """Stops the ranks, and meanwhile looks for a new coordinator, which then waits until they are gone.
+
+    A task that has had a signal does so too, but exits with its ranks.
+    """
+    assert task.assignment
+    job = task.assignment.job
+    last = m.LastAttempt(job.run, job.attempt, job.restarts, None if task.is_standby else task.assignment.task)
+    actions: list[Record] = []
+    order = _stop_after(task, end)
+    if now < task.window_end:
+        task, order = replace(task, release=m.Release()), replace(order, delay=max(order.delay, task.window_end - now))
+    if task.is_over or not task.stopping:
+        task, actions = _begin_stop(task, order, now)
+    task = replace(task, orphaned=Orphaned(end, is_reporter=False, is_rejoining=True), prepare=None)
+    if not task.release:
+        actions.append(ReportLoss(end, "rejoin"))
+    return task, [*actions, Rejoin(last)]
+
+
+def _stop_after(task: Task, end: m.End) -> m.Stop:
+    """The order that the coordinator would have given. A node's silence has been part of the grace."""
+    options = task.options
+    return m.Stop(end.status, max(0, options.grace - options.node_timeout) if end.kind == "lost" else options.grace)
+
+
+def _must_tell_slurm(task: Task, orphaned: Orphaned) -> bool:
+    return orphaned.is_reporter and (orphaned.end.kind == "lost" or task.options.max_requeues > 0)
 
 
 def _check_orphaned(task: Task, now: float) -> Transition:
@@ -553,21 +664,21 @@ def _check_orphaned(task: Task, now: float) -> Transition:
     orphaned = task.orphaned
     if not orphaned or now < orphaned.fail_at:
         return task, []
-    cancels_step = orphaned.is_reporter and orphaned.end.kind == "lost"
-    orphaned = replace(orphaned, fail_at=math.inf, leave_at=now + _SUMMARY_WAIT, cancels_step=cancels_step)
-    task = replace(task, orphaned=orphaned, release=m.Release())
-    task, actions = _begin_stop(task, m.Stop(orphaned.end.status, task.options.grace), now)
+    tells_slurm = _must_tell_slurm(task, orphaned)
+    orphaned = replace(orphaned, fail_at=math.inf, leave_at=now + _SUMMARY_WAIT, tells_slurm=tells_slurm)
+    task = replace(task, orphaned=orphaned, release=m.Release(), prepare=None)
+    task, actions = _begin_stop(task, _stop_after(task, orphaned.end), now)
     return task, [ReportLoss(orphaned.end, "failure"), *actions] if orphaned.is_reporter else actions
 
 
 def _leaves_at(task: Task) -> float:
     """The earliest time for the exit. Only the coordinator knew when the other tasks' ranks have exited.
 
-    So a task that is to cancel the step waits until they must have.
+    So a task that is to tell Slurm waits until they must have.
     """
     if not task.orphaned:
         return -math.inf
-    if not (task.orphaned.cancels_step and task.stopping):
+    if task.is_fenced or not (task.orphaned.tells_slurm and task.stopping):  # a fence stands on all nodes at once
         return task.orphaned.leave_at
     last_term = max(task.stopping.since + task.stopping.order.delay, task.stopping.spared_until)
     return last_term + task.options.kill_after + _MIN_QUIET
@@ -580,12 +691,20 @@ def _check_exit(task: Task, now: float) -> Transition:
     if not (task.release and task.is_over and now >= _leaves_at(task)):
         return task, []
     codes = [rank.exit_code or 0 for rank in task.ranks]
-    if task.stopping:  # srun returns the highest status of all tasks, so all give the root cause's
-        status = task.stopping.order.status
-    elif any(rank.is_abandoned for rank in task.ranks):
-        status = task.release.status
-    else:
-        status = max(128 - code if code < 0 else code for code in codes)
+    status = _exit_status(task, task.release, codes)
     has_died_of_it = status > 128 and 128 - status in codes
-    cancels_step = task.orphaned is not None and task.orphaned.cancels_step
-    return replace(task, has_exited=True), [Exit(status, status - 128 if has_died_of_it else None, cancels_step)]
+    tells_slurm = task.orphaned is not None and task.orphaned.tells_slurm
+    return replace(task, has_exited=True), [Exit(status, status - 128 if has_died_of_it else None, tells_slurm)]
+
+
+def _exit_status(task: Task, release: m.Release, codes: list[int]) -> int:
+    """srun returns the highest status of all tasks. So all give the root cause's, and one that is replaced gives 0."""
+    if task.orphaned and task.orphaned.is_replaced:
+        return 0
+    if (task.prepare or task.is_standby) and not task.orphaned:
+        return release.status
+    if task.stopping:
+        return task.stopping.order.status
+    if any(rank.is_abandoned for rank in task.ranks):
+        return release.status
+    return max((128 - code if code < 0 else code for code in codes), default=0)

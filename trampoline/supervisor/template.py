@@ -18,6 +18,10 @@ from .spawn import RankSpec
 
 _FORK_WAIT = 60.0
 _PER_ATTEMPT = ("TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_ERROR_FILE", "MASTER_PORT")
+_PER_PLACE = (  # these change when a rank moves to another node, or the world changes its size
+    *("RANK", "WORLD_SIZE", "NODE_RANK", "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_RANK", "ROLE_WORLD_SIZE"),
+    *("MASTER_ADDR", "GLOO_SOCKET_IFNAME", "SLURM_PROCID", "SLURM_NODEID", "SLURM_NTASKS", "SLURM_NNODES"),
+)
 _OPENMP_PLACES = {"OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"}
 
 
@@ -28,7 +32,7 @@ def unsafe_reason(specs: Sequence[RankSpec]) -> str:
         return "--no-preload"
     if not first.boots:
         return "the command is not a Python program"
-    if len(specs) == 1 and not (options.max_restarts or options.preload):
+    if len(specs) == 1 and not (options.has_attempts or options.preload):
         return "there is one rank, and no restart"
     if first.command.forks or options.wrap:
         return "a command before Python stays as its parent"
@@ -61,11 +65,12 @@ class Template:
         self._is_ready = False
         config, plans = specs[0].config, _plans(specs)
         common = dict(set.intersection(*({*plan.variables.items()} for plan in plans)))
-        if config.options.max_restarts:
-            common = {name: value for name, value in common.items() if name not in _PER_ATTEMPT}
+        if config.options.has_attempts:
+            changing = _PER_ATTEMPT + _PER_PLACE if config.options.moves_ranks else _PER_ATTEMPT
+            common = {name: value for name, value in common.items() if name not in changing}
         self._rank_variables = sorted({name for plan in plans for name in plan.variables} - common.keys())
         plan = replace(plans[0], variables=common, cpus=None, logged=())
-        self._spec = replace(specs[0], config=replace(config, plan=plan))
+        self._spec = replace(specs[0], config=replace(config, plan=plan, is_resumed=False))
 
     def start(self) -> None:
         self._load(m.Preload(self._rank_variables))

@@ -75,12 +75,17 @@ def is_cut_off(address: str, third_parties: Sequence[str], port: int) -> bool:
     """Whether this node is the one that has left the network: its link is down, or no third node answers."""
     if "down" in read_text(f"/sys/class/net/{interfaces().get(address)}/operstate"):
         return True
-    for host in third_parties:
-        with suppress(OSError):
-            with suppress(ConnectionRefusedError):  # a refusal is an answer too
-                socket.create_connection((host, port), timeout=1).close()
-            return False
-    return bool(third_parties)
+    others = [host for host in third_parties if host != address][:3]
+    return bool(others) and not any(answers(host, port) for host in others)
+
+
+def answers(host: str, port: int) -> bool:
+    """Whether a host is on the network. A refusal is an answer too."""
+    try:
+        socket.create_connection((host, port), timeout=1).close()
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError)
+    return True
 
 
 def own_address(connection: socket.socket) -> str:
@@ -145,18 +150,18 @@ def is_in_use(port: int) -> bool:
     return False
 
 
-def claim_port(port: int) -> socket.socket | None:
-    """Marks a port as this launch's for as long as the socket is open. None if another launch has done so.
+def claim(name: str) -> socket.socket | None:
+    """Takes a name on this host for as long as the socket is open. None if another process has it.
 
-    The port itself stays free, for the program. The mark is a Unix socket's name, which the kernel drops with it.
+    It is a Unix socket's name, which the kernel drops with the socket.
     """
-    claim = socket.socket(socket.AF_UNIX)
+    holder = socket.socket(socket.AF_UNIX)
     try:
-        claim.bind(f"\0trampoline-port-{port}")
+        holder.bind(f"\0trampoline-{name}")
     except OSError:
-        claim.close()
+        holder.close()
         return None
-    return claim
+    return holder
 
 
 def reserve_ports(private: bool, avoid: int | None) -> tuple[socket.socket, int]:

@@ -109,7 +109,16 @@ def environment(pid: int) -> dict[str, str]:
 
 
 def pending_signals(pid: int) -> set[int]:
-    found = re.search(r"ShdPnd:\s*(\w+)", read_text(f"/proc/{pid}/status"))
+    return _signals(pid, "ShdPnd")
+
+
+def expected_signals(pid: int) -> set[int]:
+    """Those for which a process has a handler, and those that it blocks, as it does for `sigwait`."""
+    return _signals(pid, "SigCgt") | _signals(pid, "SigBlk")
+
+
+def _signals(pid: int, field: str) -> set[int]:
+    found = re.search(rf"{field}:\s*(\w+)", read_text(f"/proc/{pid}/status"))
     bits = int(found[1], 16) if found else 0
     return {index + 1 for index in range(bits.bit_length()) if bits & (1 << index)}
 

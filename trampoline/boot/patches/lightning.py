@@ -1,7 +1,9 @@
-"""Lightning's choice of a cluster environment, which TORCHELASTIC_RUN_ID would always decide."""
+"""Lightning's choice of a cluster environment, which TORCHELASTIC_RUN_ID would always decide, and its signals."""
 
 import os
+import signal
 import sys
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,6 +18,8 @@ _CONNECTORS = {
     "lightning.pytorch.trainer.connectors.accelerator_connector": "_AcceleratorConnector",
     "pytorch_lightning.trainer.connectors.accelerator_connector": "_AcceleratorConnector",
 }
+_TRAINERS = ("lightning.pytorch", "pytorch_lightning")
+_SIGNALS = "{}.trainer.connectors.signal_connector"
 _CHOOSE = "_choose_and_init_cluster_environment"
 _OF_A_RANK = ("TORCHELASTIC_RUN_ID", "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
@@ -28,6 +32,54 @@ def install(config: BootConfig, leave_world: Callable[[], object]) -> None:
     if config.is_task and config.launcher != "torchrun":
         for module in _CONNECTORS:
             after_import(module, partial(_allow_own_workers, module, leave_world))
+    if config.options.follows_time_limit or (not config.is_task and "SLURM_JOB_ID" in os.environ):
+        for package in _TRAINERS:
+            after_import(_SIGNALS.format(package), partial(_save_on_warning, package, config))
+
+
+def _save_on_warning(package: str, config: BootConfig) -> None:
+    """Lightning saves on SIGUSR1 only where srun has started each rank, and never on SIGTERM."""
+    module = sys.modules[_SIGNALS.format(package)]
+    connector = getattr(module, "_SignalConnector", None)
+    real = getattr(connector, "register_signal_handlers", None)
+    if not (connector and real and hasattr(connector, "_slurm_sigusr_handler_fn")):
+        return
+
+    def register(self: Any) -> None:
+        numbers = {signal.SIGUSR1, config.options.save_signal or signal.SIGTERM}
+        unhandled = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+        real(self)
+        if threading.current_thread() is not threading.main_thread():
+            return
+        is_declined = not getattr(self.trainer._accelerator_connector.cluster_environment, "auto_requeue", True)
+        if config.options.follows_time_limit and self.trainer.state.fn == "fit":
+            _add_saver(sys.modules[package], self.trainer, unhandled)
+        elif signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL and not is_declined:
+            signal.signal(signal.SIGUSR1, self._slurm_sigusr_handler_fn)
+
+    connector.register_signal_handlers = register
+
+
+def _add_saver(lightning: Any, trainer: Any, numbers: list[int]) -> None:
+    """Has these signals write the checkpoint from which Lightning resumes by itself, and then end the program.
+
+    Lightning's own handler would save in the middle of a step, and requeue past --max-requeues.
+    """
+    warnings: list[int] = []
+
+    class SaveOnWarning(lightning.Callback):
+        last_step = trainer.global_step
+
+        def on_train_batch_end(self, *_: object) -> None:
+            has_stepped, self.last_step = trainer.global_step != self.last_step, trainer.global_step
+            if has_stepped and trainer.strategy.reduce_boolean_decision(bool(warnings), all=False):
+                trainer.save_checkpoint(trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir))
+                raise SystemExit(0)
+
+    trainer.callbacks = [one for one in trainer.callbacks if type(one).__qualname__ != SaveOnWarning.__qualname__]
+    trainer.callbacks.append(SaveOnWarning())
+    for number in numbers:
+        signal.signal(number, lambda number, _: warnings.append(number))
 
 
 def _allow_own_workers(module: str, leave_world: Callable[[], object]) -> None:

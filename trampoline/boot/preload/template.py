@@ -44,6 +44,9 @@ def serve(config: m.BootConfig, program: Program, patches: DistPatches) -> m.Boo
     config = enter(
         replace(request, plan=replace(request.plan, variables=own), fds=request.fds.renumbered(channel.take_fds()))
     )
+    if config.is_resumed:
+        sys.argv += config.options.resume_args
+        sys.orig_argv += config.options.resume_args
     imports.make_own()
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return config

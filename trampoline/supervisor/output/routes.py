@@ -41,16 +41,16 @@ class Routes:
         self._options = options
         self._send = send
         self._scratch: str | None = None
-        self._attempt = 0
+        self._attempt = -1
         self._tee: Tee | None = None
         self._error_logs: dict[int, str] = {}  # by rank, where the console does not get standard error
 
     def begin_attempt(self, task: m.TaskAssignment) -> None:
-        self._attempt = task.job.attempt
+        is_first, self._attempt = self._attempt < 0, task.job.attempt
         self._error_logs = {}
         if self._tee:
             self._tee.end_streams()
-        if self._attempt == 0 and self._options.needs_supervisor and not self._options.log_dir:
+        if is_first and self._options.needs_supervisor and not self._options.log_dir:
             stem = os.path.join(os.environ.get("TMPDIR") or "/tmp", f"trampoline-{task.job.run}")
             self._scratch = f"{stem}-{task.task}"
             with suppress(OSError):
