@@ -1,5 +1,6 @@
-"""Many jobs in mixed layouts, with random faults and signals. Any wrong outcome, hang, lost byte or leftover counts.
+"""Many jobs in mixed layouts, with random faults, signals and lost nodes.
 
+Any wrong outcome, hang, lost byte or leftover counts.
 Usage: CGROUP=1 slurm/cluster -N 3 python benchmarks/soak.py
 """
 
@@ -17,6 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import soak_nodes
 
 JOB = str(Path(__file__).with_name("soak_job.py").resolve())
 LAUNCHERS = {  # each with its number of ranks
@@ -135,6 +137,7 @@ def mistakes(case: Case) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--jobs", type=int, default=300)
+    parser.add_argument("--node-jobs", type=int, default=40, help="further jobs, which have a spare and lose a node")
     parser.add_argument("--at-once", type=int, default=4, help="enough to load every core")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
@@ -145,7 +148,13 @@ def main() -> None:
         for index, (case, found) in enumerate(zip(cases, pool.map(mistakes, cases), strict=True), 1):
             bad += bool(found)
             print(f"{index}: {' '.join(map(str, vars(case).values()))}: {'; '.join(found) or 'ok'}", flush=True)
-    print(f"{bad} of {args.jobs} jobs went wrong")
+    for index in range(args.jobs + 1, args.jobs + args.node_jobs + 1):
+        node_case = soak_nodes.draw(dice)
+        with tempfile.TemporaryDirectory() as name:
+            found = soak_nodes.mistakes(node_case, Path(name)) + leftovers(Path(name))
+        bad += bool(found)
+        print(f"{index}: {' '.join(map(str, vars(node_case).values()))}: {'; '.join(found) or 'ok'}", flush=True)
+    print(f"{bad} of {args.jobs + args.node_jobs} jobs went wrong")
     sys.exit(bool(bad))
 
 

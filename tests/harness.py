@@ -29,6 +29,16 @@ HAS_REAL_GPU = os.path.exists("/dev/nvidiactl")
 
 SHELL_KIT = """
 wait_for() { for name; do until [[ -s $name ]]; do sleep 0.02; done; done; }
+wait_for_text() { until grep -qs -- "$1" "$2"; do sleep 0.05; done; }
+wait_for_job() { until scontrol show job "${2:-1}" | grep -q -- "$1"; do sleep 0.2; done; }
+# A requeued job would wait for two minutes.
+run_again() {
+  wait_for_job "Restarts=$1"; wait_for_job JobState=PENDING
+  while scontrol show job 1 | grep -q JobState=PENDING; do scontrol update JobId=1 StartTime=now+1; sleep 3; done
+}
+cut_off() { ip link set "to-$1" down; }
+kill_node() { pids=$(ip netns pids "$1"); kill -STOP $pids; kill -KILL $pids; } 2>/dev/null
+set_down() { scontrol update NodeName="$1" State=DOWN Reason=test; }
 """
 
 # Runs last on the cluster, whose PID namespace shows only this test's processes.

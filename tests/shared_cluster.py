@@ -7,7 +7,9 @@ import subprocess
 import psutil
 
 # A script needs a cluster of its own if it changes the cluster, or counts on being its first job.
-NEEDS_OWN = re.compile(r"\b(ip|mount|scancel|scontrol|sbatch|salloc|status|hostname)\s|CLUSTER_DIR|[^\d.][12]\.0\b")
+NEEDS_OWN = re.compile(
+    r"\b(ip|mount|scancel|scontrol|sbatch|salloc|status|hostname|cut_off|kill_node)\s|CLUSTER_DIR|[^\d.][12]\.0\b"
+)
 SETTINGS = {"HARDWARE", "LOOPBACK_HOSTNAME", "DEAD_NIC", "UNLISTED_NODES"}
 
 _running = {}

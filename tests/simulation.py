@@ -100,7 +100,7 @@ class World:
         self.dice.shuffle(self.requests)  # the coordinator need not be rank 0, and ids need not follow the ranks
         self.supervisors, self.current, self.coordinator = [], {}, None
         self.processes, self.summaries, self.said, self.attempts, self.requeues = [], [], [], [], []
-        self.unhealthy, self.is_ended_by_slurm = set(), False
+        self.unhealthy, self.has_finished = set(), False
         for node in range(size):
             self.start_task(node)
 
@@ -144,7 +144,7 @@ class World:
     # What may happen to a job. Nodes are numbered by arrival, so node 0 has the coordinator.
 
     def start_task(self, node):
-        if node in self.current and not self.current[node].is_gone:
+        if self.has_finished or (node in self.current and not self.current[node].is_gone):
             return
         supervisor = self.current[node] = Supervisor(self.requests[node], tasks.Task(self.options))
         self.supervisors.append(supervisor)
@@ -182,7 +182,6 @@ class World:
         self.at(seconds, self.end_by_slurm)
 
     def end_by_slurm(self):
-        self.is_ended_by_slurm = True
         for supervisor in self.supervisors:
             if not supervisor.is_cut:
                 self.die(supervisor, is_noticed=False)
@@ -337,7 +336,7 @@ class World:
                     self.hang_up(coordinator)
                     self.send(coordinator, m.Release(status), [0])
                 case recovery.Finish(status, cause, excluded):
-                    coordinator.is_listening = False
+                    coordinator.is_listening, self.has_finished = False, not coordinator.own.is_cut
                     if cause:
                         self.ask_for_requeue(coordinator.own, cause, excluded)
                     self.send(coordinator, m.Release(status), coordinator.links)

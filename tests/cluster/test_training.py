@@ -54,9 +54,10 @@ def test_sbatch_templates(cluster, check_weights, template):
 
 
 @pytest.mark.full
-def test_the_template_for_one_task_a_node(cluster, check_weights):
-    script = ROOT / "slurm" / "per-node.sbatch"
-    cluster.run(f"sbatch -W -o out {script} {TRAIN} --save weights.pt", NPROC="2").ok()
+@pytest.mark.parametrize("template", ["per-node", "long"])
+def test_the_templates_for_one_task_a_node(cluster, check_weights, template):
+    script = ROOT / "slurm" / f"{template}.sbatch"
+    cluster.run(f"sbatch -W -o out {script} {TRAIN} --save weights.pt", NPROC="2", RESUME="--resume").ok()
     check_weights(cluster, cluster.read("out"), 4)
 
 

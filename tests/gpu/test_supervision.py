@@ -167,3 +167,19 @@ def test_a_slow_job_is_no_stall(gpu, step):
     gpu.program(f"{TORCH}{GPU_SUM}for _ in range(12):\n    time.sleep(1)\n    {step}")
     result = gpu.run("srun -N2 -n2 trampoline --stall-timeout 8 --grace 0 python p.py").ok()
     assert len(result.rows) == 2 and not result.said
+
+
+@pytest.mark.full
+def test_a_spare_takes_the_place_of_a_node_that_has_lost_a_gpu(stand_in):
+    """The nodes share the stand-in's list of GPUs, so n02's task gets a copy of its own."""
+    stand_in.program(f"""{TORCH}{GPU_SUM}
+if os.uname().nodename == "n02":
+    os.system(f"rm -r /proc/driver/nvidia/gpus/0000:03:00.0 2>/dev/null")
+    sys.exit(3)
+dist.barrier(); torch.cuda.synchronize()
+""")
+    own_list = "cp -r /proc/driver/nvidia gpus-$$; mount --bind gpus-$$ /proc/driver/nvidia"
+    line = f"""unshare -m sh -c '{own_list}; exec trampoline --nproc-per-node 1 --spare-nodes 1 --grace 1 p.py'"""
+    result = stand_in.run(f"srun -N3 -n3 {line}", timeout=240).ok()
+    assert "n02 has 3 GPUs, and had 4 at the start" in result.said and "n03 takes the place of n02" in result.said
+    assert result.rows[-1]["total"] == 3 and result.rows[-1]["backend"] == "nccl"

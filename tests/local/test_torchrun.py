@@ -69,7 +69,9 @@ def test_every_flag_of_torchruns_is_known(job):
 @pytest.mark.parametrize(
     "flags, words",
     [
-        ("--nnodes 1:4", "node count that changes"),
+        ("--nnodes 4:1", "smaller number first"),
+        ("--save-signal KILL@5m", "SIGNAL@TIME"),
+        ("--save-signal TERM@5m", "needs a Slurm batch job"),
         ("--nproc-per-node 0", "from 1 to 1024"),
         ("--nproc_per_node=", "it is empty"),
         ("--nnodes=", "it is empty"),

@@ -48,3 +48,30 @@ def test_accelerates_own_launcher(cluster):
     line = "accelerate launch --cpu --no_python sh show.sh"
     wrapped = run(cluster, f"{line} >alone; trampoline -- {line}")
     assert wrapped.out == cluster.read("alone") and wrapped.said.count("starts its own ranks") == 1
+
+
+@pytest.mark.parametrize(
+    "line, warning",
+    [
+        ("--nproc-per-node 1 --max-requeues 2 --resume-args=--resume p.py trainer", ":"),
+        ("--nproc-per-node 1 --max-requeues 2 p.py lightning", ":"),
+        ("--max-requeues 2 p.py lightning", "scancel --signal=USR1 1"),
+        ("--nproc-per-node 1 p.py lightning", "scancel --signal=USR1 1"),
+    ],
+    ids=["trainer", "lightning", "lightning-per-rank", "lightning-by-itself"],
+)
+@pytest.mark.full
+def test_a_time_limit(cluster, line, warning):
+    """The first two meet a real one. The second run begins at the step after the last of the first."""
+    cluster.use("long_frameworks")
+    script = f"""
+        export PATH={platform("frameworks")}/bin:$PATH
+        sbatch -Q -N2 --ntasks-per-node=1 -t2 -o out -e err --open-mode=append \\
+          --wrap 'srun env PYTHON_EXEC=python trampoline {line}'
+        wait_for up0 up1; sleep 1; {warning}; run_again 1; wait_for_job JobState=COMPLETED
+        scontrol show job 1 >job; grep '^{{"' out; cat err >&2
+    """
+    rows = cluster.run(script, 600).ok().rows
+    first, second = ([row["step"] for row in rows if row["is_requeued"] == flag] for flag in (False, True))
+    assert len(second) == 5 and second[0] > 2 and "Restarts=1" in cluster.read("job")
+    assert "--max-requeues" not in line or second[0] == first[-1] + 1

@@ -37,6 +37,7 @@ def test_one_task_for_each_rank_restarts_until_the_limit(site):
     site.program(f"print({ATTEMPT}); RANK == 1 and (time.sleep(0.5), sys.exit(3))")
     result = site.run(f"{site.launch} trampoline --max-restarts 2 --log-dir logs --report run.json python p.py")
     assert result.status == 3 and result.said.count("failed first") == 3 and result.said.count("restarting") == 2
+    assert result.said.endswith("no restart: the job has had 2 restarts (--max-restarts).")
     report = site.report()
     assert report["outcome"] == "failed" and [one["failure"]["rank"] for one in report["attempts"]] == [1] * 3
     places = (report["run"], f"{report['run']}/attempt-1", "latest")
@@ -60,7 +61,8 @@ def test_no_restart_after_the_schedulers_signal(site, two_tasks):
     start = f"{two_tasks} trampoline --nproc-per-node 2 --max-restarts 3 --grace 0 --report run.json p.py USR1 99"
     result = site.run(f"{start} & wait_for up0 up1 up2 up3; {site.signal('USR1')}; wait $!")
     assert result.status == 99 and not result.said and result.column("event") == ["signal", "saved"] * 4
-    assert (site.report()["outcome"], site.report()["attempts"]) == ("signalled", [{"failure": None}])
+    (attempt,) = site.report()["attempts"]
+    assert (site.report()["outcome"], attempt["failure"], attempt["reason"]) == ("signalled", None, "signalled")
 
 
 def test_a_signal_in_the_grace_calls_the_restart_off(job):
@@ -68,6 +70,7 @@ def test_a_signal_in_the_grace_calls_the_restart_off(job):
     start = "trampoline --nproc-per-node 2 --max-restarts 3 --grace 60 p.py 2>err"
     result = job.run(f"{start} & until grep -qs restarting err; do sleep 0.02; done; kill $!; wait $!")
     assert result.status == 3 and result.out.count("unflushed") == 2
+    assert job.read("err").endswith("no restart: the job has had a signal from outside.\n")
 
 
 @pytest.mark.parametrize(

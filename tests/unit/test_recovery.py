@@ -56,6 +56,7 @@ def play(world, history):
         "crash": crash,
         "go bad": lambda node: world.unhealthy.add(world.requests[node].node),
         "term": lambda node: world.signal_task(node, signal.SIGTERM),
+        "shut down": lambda node: (world.signal_task(node, signal.SIGTERM), world.at(world.now + 1, world.kill, node)),
         "term all": lambda _: world.signal_all(signal.SIGTERM),
         "warn all": lambda _: world.signal_all(signal.SIGUSR1),
     }
@@ -67,7 +68,7 @@ def play(world, history):
 
 
 @seeded
-@given(seeds, st.integers(1, 2), histories("kill", "cut", "crash", "go bad", first_node=1))
+@given(seeds, st.integers(1, 2), histories("kill", "cut", "crash", "go bad", "shut down", first_node=1))
 def test_a_spare_takes_the_very_place_of_a_node_that_fails(seed, spares, history):
     options = long_job(spare_nodes=spares, max_restarts=20)
     world = play(World(seed, options, ranks_of_any_kind(seed), NODES), history)
@@ -127,8 +128,9 @@ def test_no_job_is_requeued_twice(seed, spares, history, limit):
     ):
         has_finished = limit > WORK and world.job.status == 0
         assert len(world.requeues) == 1 or has_finished
+    is_fenced = spares and world.current[0].is_cut  # no task can then tell whether a spare is taking its place
     for when, _, _, saving in world.requeues:
-        assert not [one for one in saving if not one.supervisor.is_cut] or when > limit - 5
+        assert not [one for one in saving if not one.supervisor.is_cut] or when > limit - 5 or is_fenced
 
 
 @pytest.mark.parametrize("status", [0, 3])

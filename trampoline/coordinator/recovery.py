@@ -27,6 +27,7 @@ from .state import Log, Send
 from .time_limit import TimeLimit
 
 _ALWAYS_WARNINGS = ("SIGUSR1", "SIGUSR2", "SIGXCPU")  # other signals warn of the time limit only when that is near
+_OF_A_SHUTDOWN = ("SIGTERM", "SIGHUP")
 _WARNING_INTERVAL = 5.0  # seconds between tries, until some rank has a handler for the default --save-signal
 _TERM_SPREAD = 2.0  # seconds in which a SIGTERM that is meant for the whole job reaches all of its pods
 _GROWTH_WAIT = 3.0  # seconds for more nodes to join, so that one restart takes them all in
@@ -153,6 +154,8 @@ class Recovery:
         # Signals and the time limit.
         self._signalled_until = -math.inf
         self._warned_until = -math.inf
+        self._shutting_down: set[int] = set()  # tasks that have just had SIGTERM or SIGHUP
+        self._shutdown_since = -math.inf
         self._leavers: set[int] = set()  # tasks that can rejoin, and have had SIGTERM
         self._dismissed: set[int] = set()  # those of them that have been told to exit
         self._leave_at = math.inf
@@ -315,7 +318,7 @@ class Recovery:
             if len(self._leavers) < len(self._membership):
                 return
             self._leavers.clear()  # it is for the whole job
-        elif self.phase is Phase.RUNNING and member not in self._running:  # the ranks have not had it
+        elif self._is_local(member, name, now):
             return
         self._signalled_until = now + self._options.signal_window
         if self.phase is Phase.PREPARING and not self._status:
@@ -324,6 +327,16 @@ class Recovery:
             self._warned_until = max(self._signalled_until, self._limit.end)
         elif name in _ALWAYS_WARNINGS or (self._limit and self._limit.is_near(now)):
             self._warned_until = self._signalled_until
+
+    def _is_local(self, member: int, name: str, now: float) -> bool:
+        """Whether a signal may only mean that a node is shutting down. The scheduler's reaches most tasks at once."""
+        if name not in _OF_A_SHUTDOWN or not self._options.can_recover:
+            return self.phase is Phase.RUNNING and member not in self._running
+        if now > self._shutdown_since + state.SIGNAL_SPREAD:
+            self._shutdown_since, self._shutting_down = now, set()
+        self._shutting_down.add(member)
+        is_our_warning = self._limit is not None and now >= self._limit.warn_at
+        return len(self._shutting_down) <= len(self._membership) / 2 and not is_our_warning
 
     # What stands in the way of going on.
 

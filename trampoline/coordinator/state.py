@@ -27,10 +27,10 @@ from .membership import MemberSet
 
 STALL_STATUS = 124  # as timeout(1)
 INTERRUPTED_STATUS = 143  # as after SIGTERM
+SIGNAL_SPREAD = 5.0  # seconds in which a scheduler's signal reaches all nodes
 
 _DEBOUNCE = 0.25  # seconds in which the signal or the crash that explains an exit may still be reported
 _SECONDARY_DEBOUNCE = 1.5
-_SIGNAL_SPREAD = 5.0  # seconds in which a scheduler's signal reaches all nodes
 _SAVING_INTERVAL = 0.9  # seconds between two broadcasts about saves; the tasks look once a second
 
 
@@ -286,7 +286,7 @@ def _judged_at(job: Job, suspect: Suspect) -> float:
         # A rank may close its group in a `finally`, and fail only long after its peers have noticed.
         return suspect.time + max(_SECONDARY_DEBOUNCE, job.options.grace)
     if _may_answer_signal(end) and suspect.member in job.signalled:
-        return suspect.time + _SIGNAL_SPREAD
+        return suspect.time + SIGNAL_SPREAD
     has_crashed = end.kind == "signal" and not _may_answer_signal(end)
     return suspect.time if has_crashed else suspect.time + _DEBOUNCE
 

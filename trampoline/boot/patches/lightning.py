@@ -46,40 +46,45 @@ def _save_on_warning(package: str, config: BootConfig) -> None:
         return
 
     def register(self: Any) -> None:
-        numbers = {signal.SIGUSR1, config.options.save_signal or signal.SIGTERM}
-        unhandled = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+        options, trainer = config.options, self.trainer
+        wanted = {signal.SIGUSR1, options.save_signal or signal.SIGTERM}
+        unhandled = [number for number in wanted if signal.getsignal(number) == signal.SIG_DFL]
         real(self)
-        if threading.current_thread() is not threading.main_thread():
+        if trainer.state.fn != "fit" or threading.current_thread() is not threading.main_thread():
             return
-        is_declined = not getattr(self.trainer._accelerator_connector.cluster_environment, "auto_requeue", True)
-        if config.options.follows_time_limit and self.trainer.state.fn == "fit":
-            _add_saver(sys.modules[package], self.trainer, unhandled)
+        is_declined = not getattr(trainer._accelerator_connector.cluster_environment, "auto_requeue", True)
+        if options.follows_time_limit:  # Lightning's own handler would requeue past --max-requeues
+            _between_steps(sys.modules[package], trainer, unhandled, partial(_save_and_exit, trainer))
         elif signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL and not is_declined:
-            signal.signal(signal.SIGUSR1, self._slurm_sigusr_handler_fn)
+            save_and_requeue = partial(self._slurm_sigusr_handler_fn, signal.SIGUSR1, None)
+            _between_steps(sys.modules[package], trainer, [signal.SIGUSR1], save_and_requeue)
 
     connector.register_signal_handlers = register
 
 
-def _add_saver(lightning: Any, trainer: Any, numbers: list[int]) -> None:
-    """Has these signals write the checkpoint from which Lightning resumes by itself, and then end the program.
+def _save_and_exit(trainer: Any) -> None:
+    """Writes the checkpoint from which Lightning resumes by itself."""
+    trainer.save_checkpoint(trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir))
+    raise SystemExit(0)
 
-    Lightning's own handler would save in the middle of a step, and requeue past --max-requeues.
-    """
-    warnings: list[int] = []
 
-    class SaveOnWarning(lightning.Callback):
+def _between_steps(lightning: Any, trainer: Any, numbers: list[int], answer: Callable[[], None]) -> None:
+    """Has all ranks answer one of these signals after the same step. A save inside a handler can deadlock with DDP."""
+    received: list[int] = []
+
+    class AnswerSignal(lightning.Callback):
         last_step = trainer.global_step
 
         def on_train_batch_end(self, *_: object) -> None:
             has_stepped, self.last_step = trainer.global_step != self.last_step, trainer.global_step
-            if has_stepped and trainer.strategy.reduce_boolean_decision(bool(warnings), all=False):
-                trainer.save_checkpoint(trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir))
-                raise SystemExit(0)
+            if has_stepped and trainer.strategy.reduce_boolean_decision(bool(received), all=False):
+                answer()
+                received.clear()
 
-    trainer.callbacks = [one for one in trainer.callbacks if type(one).__qualname__ != SaveOnWarning.__qualname__]
-    trainer.callbacks.append(SaveOnWarning())
+    trainer.callbacks = [one for one in trainer.callbacks if type(one).__qualname__ != AnswerSignal.__qualname__]
+    trainer.callbacks.append(AnswerSignal())
     for number in numbers:
-        signal.signal(number, lambda number, _: warnings.append(number))
+        signal.signal(number, lambda number, _: received.append(number))
 
 
 def _allow_own_workers(module: str, leave_world: Callable[[], object]) -> None:
