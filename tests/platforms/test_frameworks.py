@@ -62,7 +62,7 @@ def test_accelerates_own_launcher(cluster):
 )
 @pytest.mark.full
 def test_a_time_limit(cluster, line, warning):
-    """The first two meet a real one. The second run begins at the step after the last of the first."""
+    """The first two meet a real one. The second run begins where the first has ended."""
     cluster.use("long_frameworks")
     script = f"""
         export PATH={platform("frameworks")}/bin:$PATH
@@ -74,4 +74,4 @@ def test_a_time_limit(cluster, line, warning):
     rows = cluster.run(script, 600).ok().rows
     first, second = ([row["step"] for row in rows if row["is_requeued"] == flag] for flag in (False, True))
     assert len(second) == 5 and second[0] > 2 and "Restarts=1" in cluster.read("job")
-    assert "--max-requeues" not in line or second[0] == first[-1] + 1
+    assert "--max-requeues" not in line or second[0] >= first[-1]  # Trainer may save in the middle of a step

@@ -90,16 +90,18 @@ def test_however_the_ranks_leave_after_the_warning_the_job_is_requeued_once(slur
         ("-t1", "", "--on TERM"),
         ("-t1", "", ""),
         ("-t1", "--save-signal usr2@20", "--on USR2"),
+        ("-t1", "sh run.sh", "--on TERM"),
         ("-t2 --signal=USR1@40", "--save-signal USR1@60", "--on USR1"),
     ],
-    ids=["short-job", "no-handler", "typed", "the-jobs-own-signal-too"],
+    ids=["short-job", "no-handler", "typed", "below-a-script", "the-jobs-own-signal-too"],
 )
 @pytest.mark.full
 def test_a_real_time_limit(cgroups, flags, options, program):
     cgroups.use("long_job")
+    cgroups.write("run.sh", 'python "$@"; exit')
     cgroups.run(
         f"""
-        {submit(f"trampoline --max-requeues 3 {options} --report run.json p.py {program}", f"-N2 {flags}")}
+        {submit(f"trampoline --max-requeues 3 --report run.json {options} p.py {program}", f"-N2 {flags}")}
         wait_for_job Restarts=1; {KEEP}; {CANCEL}
         """,
         timeout=200,
@@ -110,7 +112,7 @@ def test_a_real_time_limit(cgroups, flags, options, program):
         and attempt["seconds"] > 30
         and "its time limit is near" in cgroups.read("err")
     )
-    assert not program or cgroups.read("saved-0-0") == "part\n" * 4
+    assert not program or (cgroups.read("saved-0-0") == "part\n" * 4 and cgroups.report()["signals"])
 
 
 @pytest.mark.full
@@ -149,7 +151,7 @@ def test_what_never_requeues(cgroups, ending, state):
 )
 @pytest.mark.sample(1)
 def test_a_lost_node_with_no_spare_requeues_the_job_without_it(cgroups, node, fault):
-    """n01 is the batch host. With srun gone, the survivor's output blocks."""
+    """n01 is the batch host."""
     cgroups.use("long_job")
     line = "trampoline --max-requeues 3 --node-timeout 4 --grace 0 --kill-after 1 p.py"
     result = cgroups.run(f"""
@@ -159,6 +161,37 @@ def test_a_lost_node_with_no_spare_requeues_the_job_without_it(cgroups, node, fa
     """).ok()
     assert {host for host, _ in ranks_of(result, 1)} == {"n01", "n02", "n03"} - {node}
     assert result.said.count(f"requeueing the job, without {node}") == 1 and slurm_says(cgroups, "Restarts") == "1"
+
+
+@pytest.mark.parametrize("options", ["", "--tee 3", "--spare-nodes 1"])
+@pytest.mark.full
+def test_the_batch_hosts_loss_requeues_a_job_whose_output_blocks(cgroups, options):
+    cgroups.program("""
+        meet(); wait_for("cut")
+        while RANK:
+            print("x" * 1000, file=sys.stderr)
+        time.sleep(600)
+    """)
+    result = cgroups.run(f"""
+        {submit(f"trampoline --max-requeues 3 --kill-after 1 {options} p.py", "-N3 --no-kill", "--no-kill")}
+        wait_for up0 up1; cut_off n01; touch cut; wait_for_job ExcNodeList=n01
+        {KEEP}; scancel 1; kill_node n01; sleep 6
+    """).ok()
+    assert result.said.count("requeueing the job, without n01") == 1 and slurm_says(cgroups, "Restarts") == "1"
+
+
+@pytest.mark.parametrize("start", ["trampoline --nproc-per-node 2", "mpiexec -n 2 trampoline"])
+@pytest.mark.full
+def test_a_batch_script_without_srun(cgroups, start):
+    cgroups.use("long_job")
+    result = cgroups.run(
+        f"""
+        {SBATCH} -N1 -t1 --wrap '{start} --max-requeues 1 --save-signal USR1@30 p.py --on USR1'
+        run_again 1; touch finish; wait_for_job JobState=COMPLETED; {KEEP}
+        """,
+        timeout=200,
+    ).ok()
+    assert cgroups.read("saved-0-0") == "part\n" * 4 and result.column("requeues") == [0, 1] * 2
 
 
 @pytest.mark.full

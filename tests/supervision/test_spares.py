@@ -1,7 +1,7 @@
 """Spare nodes, health checks, and nodes that come and go."""
 
 import pytest
-from harness import ALL_REDUCE
+from harness import ALL_REDUCE, library
 
 SRUN = "srun --no-kill -N3 --ntasks-per-node=1"
 PER_NODE = f"{SRUN} trampoline --nproc-per-node 2"
@@ -103,6 +103,23 @@ def test_a_node_that_is_the_root_cause_twice_makes_way(cluster):
     assert hosts(result, restarts=2) == ["n01", "n03"] and result.said.count("n02 was the root cause twice") == 1
 
 
+@pytest.mark.full
+def test_mpi_starts_again_with_a_spare_and_open_mpi_says_that_it_cannot(cluster):
+    cluster.program("""
+        from mpi4py import MPI
+        world = MPI.COMM_WORLD
+        world.Barrier()
+        if "n02" in world.allgather(os.uname().nodename):
+            sys.exit(3) if os.uname().nodename == "n02" else time.sleep(600)
+        show(host=os.uname().nodename, total=world.allreduce(world.rank + 1))
+    """)
+    line = "--spare-nodes 1 --max-restarts 2 --grace 0 p.py"
+    result = cluster.run(f"{PER_RANK} {line}", **library("mpich").env).ok()
+    assert result.column("host") == ["n01", "n01", "n03", "n03"] and result.column("total") == [10] * 4
+    refusal = cluster.run(f"SLURM_MPI_TYPE=pmix {PER_RANK} {line}", **library("openmpi4").env)
+    assert "restarting" not in refusal.refused("starts only in ranks of its own launcher", "--spare-nodes").said
+
+
 @pytest.mark.parametrize("nnodes, running", [("1:2", 2), ("2:2", 2), ("1:4", 3)])
 @pytest.mark.sample(1)
 def test_a_range_of_nodes_under_srun(cluster, nnodes, running):
@@ -165,6 +182,18 @@ def test_a_cut_off_node_stops_its_ranks_and_comes_back(cluster, node):
         wait_for up-0-1-3-{{0..2}}; touch finish; wait $pid1 && wait $pid2 && wait $pid3
     """).ok()
     assert hosts(result, restarts=1) == hosts(result, restarts=0)
+
+
+@pytest.mark.full
+def test_ctrl_c_ends_a_spare_alone_and_a_running_task_with_the_job(cluster):
+    cluster.use("long_job")
+    result = cluster.run(f"""
+        set -m; {by_hand(f"--nnodes 3 --spare-nodes 1 --grace 0 {STATIC}")}
+        start 1; start 2; start 3; wait_for up-0-0-2-{{0,1}}
+        kill -INT $pid3; wait $pid3; kill -0 $pid1 $pid2 && touch unharmed
+        kill -INT $pid2; wait $pid2; wait $pid1
+    """)
+    assert result.status == 130 and len(result.rows) == 2 and (cluster.directory / "unharmed").exists(), result.err
 
 
 @pytest.mark.full

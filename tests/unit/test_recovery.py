@@ -152,6 +152,23 @@ def test_the_time_limit_requeues_until_the_requeues_are_used_up(requeues):
     assert any("it has had 3 requeues" in line for line in world.said) == bool(requeues)
 
 
+def test_an_ordinary_error_is_not_requeued_by_a_warning_that_comes_while_it_ends():
+    scripts = [Script(600, 3), Script(saves_until=690, leaves_on_warning=90)]
+    world = World(0, long_job(max_requeues=1), lambda rank, _: scripts[min(rank, 1)], NODES)
+    world.set_time_limit(1000)
+    world.at(650, world.signal_all)
+    assert world.run().statuses == {3} and not world.requeues
+
+
+@pytest.mark.parametrize("restarts", [0, 1])
+def test_a_program_that_saves_and_exits_because_one_node_is_shutting_down_goes_on(restarts):
+    options = long_job(spare_nodes=1, max_restarts=restarts, max_requeues=1)
+    world = World(0, options, lambda _, attempt: Script(11, leaves_on_warning=1, warned_status=0), NODES)
+    node = next(node for node in range(1, NODES) if world.requests[node].rank < NODES - 1)
+    world.at(10, world.signal_task, node, signal.SIGTERM)
+    assert (len(world.run().attempts), len(world.requeues)) == (1 + restarts, 1 - restarts)
+
+
 def test_a_save_that_never_ends_does_not_cost_the_requeue():
     world = World(0, long_job(max_requeues=1), lambda *_: Script(saves_until=FOR_EVER), NODES)
     world.set_time_limit(1000)

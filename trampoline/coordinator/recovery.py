@@ -20,16 +20,16 @@ from enum import Enum, auto
 from ..options import Options
 from ..protocol import messages as m
 from ..system.ranges import count_of, fold_hosts
+from ..system.signals import ENDING_SIGNALS
 from . import state
 from .layout import node_of
 from .membership import Assignments, Lineup, Membership
+from .outside_signals import OutsideSignals
 from .state import Log, Send
 from .time_limit import TimeLimit
 
-_ALWAYS_WARNINGS = ("SIGUSR1", "SIGUSR2", "SIGXCPU")  # other signals warn of the time limit only when that is near
-_OF_A_SHUTDOWN = ("SIGTERM", "SIGHUP")
 _WARNING_INTERVAL = 5.0  # seconds between tries, until some rank has a handler for the default --save-signal
-_TERM_SPREAD = 2.0  # seconds in which a SIGTERM that is meant for the whole job reaches all of its pods
+_MAX_PROBLEMS = 8  # nodes whose failed checks are printed at one time
 _GROWTH_WAIT = 3.0  # seconds for more nodes to join, so that one restart takes them all in
 _WOULD_COME_AGAIN = ("problem", "start-up")
 
@@ -140,7 +140,8 @@ class Recovery:
         # Since the latest attempt has begun.
         self._failed_nodes: dict[str, None] = {}  # those that it needed, in order
         self._planned_end = ""  # the reason, if it is ended without a failure
-        self._announced_obstacle = ""
+        self._is_final = False  # its summary has said that no restart follows
+        self._problems: dict[str, str] = {}  # by node: what its check has found, until that is printed
         self._unready: set[int] = set()
         self._gives_up_at = math.inf  # the end of the wait for more nodes
         self._grows_at = math.inf
@@ -152,13 +153,8 @@ class Recovery:
         self._is_cut_off = False
 
         # Signals and the time limit.
-        self._signalled_until = -math.inf
-        self._warned_until = -math.inf
-        self._shutting_down: set[int] = set()  # tasks that have just had SIGTERM or SIGHUP
-        self._shutdown_since = -math.inf
-        self._leavers: set[int] = set()  # tasks that can rejoin, and have had SIGTERM
-        self._dismissed: set[int] = set()  # those of them that have been told to exit
-        self._leave_at = math.inf
+        self._signals = OutsideSignals(options)
+        self._dismissed: set[int] = set()  # the leavers that have been told to exit
         self._limit: TimeLimit | None = None
         self._tried_warning_at = -math.inf
         self._is_out_of_time = False
@@ -198,7 +194,7 @@ class Recovery:
     def next_deadline(self, now: float) -> float | None:
         if self.phase is Phase.OVER:
             return None
-        deadlines = [self._gives_up_at, self._grows_at, self._leave_at]
+        deadlines = [self._gives_up_at, self._grows_at, self._signals.leave_at]
         if self._limit:
             warning = max(self._limit.warn_at, self._tried_warning_at + _WARNING_INTERVAL)
             deadlines += [warning, self._limit.stop_at, self._limit.requeue_at]
@@ -220,7 +216,7 @@ class Recovery:
             case Allocation(limit, batch_host):
                 self._limit, self._batch_host = limit, batch_host
             case m.Ready():
-                return self._note_ready(member, event)
+                self._note_ready(member, event)
             case _:
                 if isinstance(event, m.Signalled):
                     self._note_signal(member, event.name, now)
@@ -239,12 +235,14 @@ class Recovery:
     def _summarize(self, announce: state.Announce, now: float) -> Summarize:
         """Adds that the job restarts, or why it does not, if the user has asked for restarts."""
         cause, outlook = announce.cause, []
+        self._is_final = True
         if self._options.has_attempts and not self._is_warned(now):
             if cause.suspect and not cause.suspect.end.secondary and not self._failed_nodes:
                 outlook += self._blame(self._culprit(cause.suspect), cause.suspect.end)
-            self._announced_obstacle = self._obstacle(now)
+            obstacle = self._obstacle(now)
+            self._is_final = bool(obstacle)
             count = f"restart {self._membership.restarts + 1} of {self._options.max_restarts}"
-            outlook.append(_no_restart(self._announced_obstacle) or f"restarting all ranks ({count}).")
+            outlook.append(f"no restart: {obstacle}." if obstacle else f"restarting all ranks ({count}).")
         return Summarize(cause, announce.delay, outlook)
 
     def _blame(self, member: int, end: m.End) -> list[str]:
@@ -265,7 +263,8 @@ class Recovery:
     def _join(self, member: int, now: float) -> list[Action]:
         standby = self._membership.assign([])[member]
         actions: list[Action] = [Send(replace(standby, job=replace(standby.job, backup_reporter=None)), member)]
-        self.bad_nodes.pop(self._membership[member].node, None)
+        self.bad_nodes.pop(standby.node, None)
+        self._unhealthy.discard(standby.node)
         if self.phase is Phase.PREPARING:
             self._unready.add(member)
             actions.append(Send(m.Prepare(runs_health_check=True), member))
@@ -275,11 +274,11 @@ class Recovery:
 
     def _lose(self, member: int, lost: Lost, now: float) -> list[Action]:
         name = self._membership[member].node
-        reason = "has left on SIGTERM" if member in self._leavers else lost.reason
+        reason = "has left on SIGTERM" if member in self._signals.leavers else lost.reason
         is_news = name not in self.bad_nodes
         self._membership.remove(member)
         self._unready.discard(member)
-        self._leavers.discard(member)
+        self._signals.leavers.discard(member)
         if member in self._released:
             return []
         self.bad_nodes.setdefault(name, reason)
@@ -292,16 +291,15 @@ class Recovery:
         events = (*lost.ends, m.TaskExited(stays=True))
         return [action for event in events for action in self._step_attempt(member, event, now)]
 
-    def _note_ready(self, member: int, ready: m.Ready) -> list[Action]:
+    def _note_ready(self, member: int, ready: m.Ready) -> None:
         self._unready.discard(member)
         if ready.ports:
             self._membership.set_ports(member, ready.ports)
         name = self._membership[member].node
-        if not ready.problem or self.phase is not Phase.PREPARING:
-            return []
-        is_news = name not in self._unhealthy
-        self._put_aside(member, ready.problem.partition("\n")[0].rstrip(":."))
-        return [Log(f"{name} {ready.problem}")] if is_news and self._membership.pick() else []
+        if ready.problem and self.phase is Phase.PREPARING:
+            if name not in self._unhealthy:
+                self._problems[name] = ready.problem
+            self._put_aside(member, ready.problem.partition("\n")[0].rstrip("."))
 
     def _put_aside(self, member: int, reason: str) -> None:
         name = self._membership[member].node
@@ -311,32 +309,19 @@ class Recovery:
         self.bad_nodes[name] = reason
 
     def _note_signal(self, member: int, name: str, now: float) -> None:
-        if self._options.rejoins and name == "SIGTERM" and not self._options.follows_time_limit:
-            if not self._leavers:
-                self._leave_at = now + _TERM_SPREAD
-            self._leavers.add(member)
-            if len(self._leavers) < len(self._membership):
+        if self.phase is Phase.RUNNING and member not in self._running:  # a spare has no ranks to take it
+            if signal.Signals[name] not in ENDING_SIGNALS:
                 return
-            self._leavers.clear()  # it is for the whole job
-        elif self._is_local(member, name, now):
+            name = "SIGTERM"
+        is_our_warning = self._limit is not None and now >= self._limit.warn_at
+        if not (self._signals.is_for_the_job(member, name, len(self._membership), now) or is_our_warning):
             return
-        self._signalled_until = now + self._options.signal_window
+        has_failed_for_good = self._has_failed_for_good(now)
+        self._signals.open_window(now)
+        if not has_failed_for_good:
+            self._signals.note_if_warning(name, self._limit, now)
         if self.phase is Phase.PREPARING and not self._status:
             self._status = 128 + signal.Signals[name]
-        if self._limit and now >= self._limit.warn_at:
-            self._warned_until = max(self._signalled_until, self._limit.end)
-        elif name in _ALWAYS_WARNINGS or (self._limit and self._limit.is_near(now)):
-            self._warned_until = self._signalled_until
-
-    def _is_local(self, member: int, name: str, now: float) -> bool:
-        """Whether a signal may only mean that a node is shutting down. The scheduler's reaches most tasks at once."""
-        if name not in _OF_A_SHUTDOWN or not self._options.can_recover:
-            return self.phase is Phase.RUNNING and member not in self._running
-        if now > self._shutdown_since + state.SIGNAL_SPREAD:
-            self._shutdown_since, self._shutting_down = now, set()
-        self._shutting_down.add(member)
-        is_our_warning = self._limit is not None and now >= self._limit.warn_at
-        return len(self._shutting_down) <= len(self._membership) / 2 and not is_our_warning
 
     # What stands in the way of going on.
 
@@ -345,15 +330,22 @@ class Recovery:
         return self._membership.own.request.requeues < self._options.max_requeues
 
     def _is_warned(self, now: float) -> bool:
-        return self._options.follows_time_limit and (self._is_out_of_time or self._ends_by(self._warned_until, now))
+        return self._options.follows_time_limit and (
+            self._is_out_of_time or self._ends_by(self._signals.warned_until, now)
+        )
 
     def _is_signalled(self, now: float) -> bool:
-        return self._ends_by(self._signalled_until, now)
+        return self._ends_by(self._signals.signalled_until, now)
 
     def _ends_by(self, window_end: float, now: float) -> bool:
         """Whether a signal's window is still open, or was so when the attempt began to end."""
         first = self.job.first_signal_exit or (self.job.cause.suspect if self.job.cause else None)
         return (first.time if first else now) <= window_end
+
+    def _has_failed_for_good(self, now: float) -> bool:
+        """Whether the job is ending in an ordinary error. A time limit that comes meanwhile does not requeue it."""
+        is_failing = self.phase is Phase.RUNNING and self.job.cause is not None
+        return is_failing and not self._is_warned(now) and self._is_final
 
     def _obstacle(self, now: float) -> str:
         """Why there can be no further attempt. Empty if there can."""
@@ -392,10 +384,10 @@ class Recovery:
 
     def _check_leavers(self, now: float) -> list[Action]:
         """Lets a task go that alone has had SIGTERM, as a deleted pod has. That waits until its ranks have left."""
-        if not self._leavers or now < self._leave_at or self._is_signalled(now):
+        if not self._signals.leavers or now < self._signals.leave_at or self._is_signalled(now):
             return []
         actions: list[Action] = []
-        for member in sorted(self._leavers - self._dismissed):
+        for member in sorted(self._signals.leavers - self._dismissed):
             if self.phase is Phase.RUNNING and self.job.is_alive(member):
                 continue
             if member in self._running:
@@ -403,7 +395,7 @@ class Recovery:
             if member != self._membership.own.id:
                 self._dismissed.add(member)
                 actions.append(Send(m.Release(state.INTERRUPTED_STATUS), member))
-            elif len(self._leavers) == 1:
+            elif len(self._signals.leavers) == 1:
                 self.phase = Phase.OVER
                 actions.append(Resign(state.INTERRUPTED_STATUS))
         return actions
@@ -427,11 +419,10 @@ class Recovery:
             self._tried_warning_at = now
             if self.phase is Phase.RUNNING and not (self._is_warned(now) or self.job.is_stopping):
                 actions.append(Send(m.TimeWarning()))
-        if now >= limit.stop_at and self._has_requeues_left and not self._is_out_of_time:
-            has_failed_for_good = self.job.cause and self.phase is Phase.RUNNING and self._obstacle(now)
-            if self._is_warned(now) or not has_failed_for_good:
-                self._is_out_of_time = True
-                actions += self._interrupt("time-limit", now)
+        is_due = now >= limit.stop_at and self._has_requeues_left and not self._is_out_of_time
+        if is_due and not self._has_failed_for_good(now):
+            self._is_out_of_time = True
+            actions += self._interrupt("time-limit", now)
         if now >= limit.requeue_at and self._has_requeues_left and self._requeue_cause(now):
             if self.phase is Phase.RUNNING:
                 actions.append(EndAttempt(self._end_reason(now)))
@@ -446,18 +437,26 @@ class Recovery:
         """Decides what follows an attempt whose ranks are all gone."""
         if self.phase is not Phase.RUNNING or self.job.phase is not state.Phase.DONE:
             return []
-        if self._leavers and not self._is_signalled(now):  # it is not yet known whether that SIGTERM is for all
+        if self._signals.leavers and not self._is_signalled(now):  # it is not yet known whether that SIGTERM is for all
             return []
+        if self.job.has_answered_signal and not (self.job.cause or self._planned_end or self._is_signalled(now)):
+            self._blame_shutdown()
         actions: list[Action] = [EndAttempt(self._end_reason(now))]
         if not (self.job.cause or self._planned_end or self._is_warned(now)):
             return actions + self._finish()
         if self._is_warned(now):
             return actions + self._give_up(now)
         if obstacle := self._obstacle(now):
-            if self._options.has_attempts and not self._announced_obstacle and not self._is_cut_off:
-                actions.append(Log(_no_restart(obstacle)))
+            if self._options.has_attempts and not (self._is_final or self._is_cut_off):
+                actions.append(Log(f"no restart: {obstacle}."))
             return actions + self._give_up(now)
         return actions + self._prepare(Phase.PREPARING)
+
+    def _blame_shutdown(self) -> None:
+        """The program has saved and left, because a node that is going down has signalled its ranks."""
+        for member in self._signals.shutting_down & self._running.keys():
+            self._planned_end = "node-lost"
+            self._failed_nodes[self._running[member].node] = None
 
     def _end_reason(self, now: float) -> str:
         cause = self.job.cause
@@ -484,20 +483,29 @@ class Recovery:
         if self._is_cut_off or self._is_warned(now) or self._is_signalled(now):
             self._status = self._status or (1 if self._is_cut_off else state.INTERRUPTED_STATUS)
             return self._give_up(now)
-        if self._unready or self._leavers:
+        if self._unready or self._signals.leavers:
             return []
+        problems = self._take_problems()
         if lineup := self._membership.pick():
-            return self._next_attempt(lineup, now)
+            return [*map(Log, problems), *self._next_attempt(lineup, now)]
         if self._can_wait and self._gives_up_at == math.inf:
             self._gives_up_at = now + self._options.init_timeout
             limit = f"{self._options.init_timeout:g} s (--init-timeout)"
-            return [Log(f"waiting up to {limit} for a task to join in the place of {fold_hosts(self._failed_nodes)}.")]
+            problems.append(
+                f"waiting up to {limit} for a task to join in the place of {fold_hosts(self._failed_nodes)}."
+            )
         if self._can_wait and now < self._gives_up_at:
-            return []
+            return [*map(Log, problems)]
         self._status = 1
-        lines = [f"{name} {self.bad_nodes.get(name, 'is lost')}." for name in self._failed_nodes]
-        text = "\n".join([*lines, f"the job cannot go on: {self._shortage()}."])
+        text = "\n".join([*problems, f"the job cannot go on: {self._shortage()}."])
         return [FailStart(text, next(iter(self._failed_nodes), None)), *self._give_up(now)]
+
+    def _take_problems(self) -> list[str]:
+        problems, self._problems = sorted(self._problems.items()), {}
+        lines = [f"{name} {problem}" for name, problem in problems[:_MAX_PROBLEMS]]
+        if others := [name for name, _ in problems[_MAX_PROBLEMS:]]:
+            lines.append(f"{fold_hosts(others)} failed too.")
+        return lines
 
     def _next_attempt(self, lineup: Lineup, now: float) -> list[Action]:
         membership, before = self._membership, {one.node for one in self._running.values()}
@@ -517,7 +525,7 @@ class Recovery:
         self.phase = Phase.RUNNING
         self._running = {member: one for member, one in assignments.items() if not one.is_standby}
         self.job = state.start(self._options, self._running, self._membership.attempt, start_by)
-        self._failed_nodes, self._planned_end, self._announced_obstacle = {}, "", ""
+        self._failed_nodes, self._planned_end, self._is_final = {}, "", False
         self._gives_up_at = self._grows_at = math.inf
 
     # The end.
@@ -525,10 +533,9 @@ class Recovery:
     def _requeue_cause(self, now: float) -> str:
         """Why the job should go on in another allocation. Empty if it should not."""
         if self._is_warned(now):
-            return (
-                "its time limit is near" if self._limit and self._limit.is_near(now) else "it has had a warning signal"
-            )
-        has_failed = self.job.cause or self.phase is not Phase.RUNNING
+            is_near = self._limit and self._limit.is_near(now)
+            return "its time limit is near" if is_near else "it has had a warning signal"
+        has_failed = self.job.cause or self._planned_end == "node-lost" or self.phase is not Phase.RUNNING
         if not (has_failed and self._failed_nodes) or self._is_signalled(now):
             return ""
         has_failed_everywhere = self.bad_nodes.keys() == self._unhealthy and not self._membership.usable_nodes()
@@ -543,10 +550,8 @@ class Recovery:
             return self._prepare(Phase.CLEARING)
         if cause:
             used = count_of(self._membership.own.request.requeues, "requeue")
-            return [
-                Log(f"the job is not requeued, although {cause}: it has had {used} (--max-requeues)."),
-                *self._finish(),
-            ]
+            line = f"the job is not requeued, although {cause}: it has had {used} (--max-requeues)."
+            return [Log(line), *self._finish()]
         return self._finish()
 
     def _finish(self, requeue_cause: str = "") -> list[Action]:
@@ -554,10 +559,6 @@ class Recovery:
         is_for_nodes = requeue_cause and self._failed_nodes and not self._is_cut_off
         excluded = sorted({*self._failed_nodes, *self._unhealthy}) if is_for_nodes else []
         return [Finish(self.status, requeue_cause, tuple(excluded))]
-
-
-def _no_restart(obstacle: str) -> str:
-    return f"no restart: {obstacle}." if obstacle else ""
 
 
 def _new_nodes(before: set[str], after: set[str], tasks: int) -> str:

@@ -68,10 +68,12 @@ class Descendants:
         """Sends SIGTERM to each that has not had it."""
         fresh = set(pids) - self._terminated
         self._terminated |= fresh
-        _send(fresh, signal.SIGTERM)
+        self.send(fresh, signal.SIGTERM)
 
-    def kill(self, pids: Iterable[int]) -> None:
-        _send(pids, signal.SIGKILL)
+    def send(self, pids: Iterable[int], number: int) -> None:
+        for pid in pids:
+            with suppress(OSError):
+                os.kill(pid, number)
 
     def _stems_from_a_rank(self, child: int, ranks: Collection[int]) -> bool:
         return self._mark is None or child in ranks or processes.environment(child).get(_MARK) == self._mark
@@ -83,9 +85,3 @@ def _has_children() -> bool:
     except ChildProcessError:
         return False
     return True
-
-
-def _send(pids: Iterable[int], number: int) -> None:
-    for pid in pids:
-        with suppress(OSError):
-            os.kill(pid, number)

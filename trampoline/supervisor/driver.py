@@ -195,7 +195,7 @@ class Supervisor:
         if number == self._given_warning:  # the job's own --signal is the same warning, and must not break into a save
             return None
         if self._given_warning and number in HELD_SIGNALS:
-            running = _expecting(running, number)
+            running = [rank for rank in running if number in processes.expected_signals(rank.python_pid)]
         return partial(self._forward, running, number)
 
     def _warn_of_time_limit(self) -> None:
@@ -203,15 +203,18 @@ class Supervisor:
 
         Such a rank may be waiting for the job's own --signal, which can come later.
         """
+        if self._given_warning:
+            return
         number = self._options.save_signal or signal.SIGTERM
-        ranks = [rank for rank in self._living() if rank.pid and rank.phase.name == "program"]
-        if not self._options.save_signal:
-            ranks = _expecting(ranks, number)
-        if ranks and not self._given_warning:
+        pids = [rank.python_pid for rank in self._living() if rank.pid and rank.phase.name == "program"]
+        # A shell script does not pass it on, so there it goes to the program below.
+        expecting = processes.first_to_expect(pids if self._spec.boots else self._processes_to_stop(), number)
+        if not self._options.save_signal or (expecting and not self._spec.boots):
+            pids = expecting
+        if pids:
             self._given_warning = number
             self._step(state.SignalReceived(number))
-            for rank in ranks:
-                rank.signal(number)
+            self._descendants.send(pids, number)
 
     def _forward(self, ranks: list[Rank], number: int, is_witnessed: bool) -> None:
         for rank in ranks:
@@ -310,7 +313,7 @@ class Supervisor:
             case state.KillAll():
                 for rank in self._living():
                     rank.signal(signal.SIGKILL)
-                self._descendants.kill(self._processes_to_stop())
+                self._descendants.send(self._processes_to_stop(), signal.SIGKILL)
             case state.LetRankGo():
                 for rank in self._ranks.values():
                     rank.disconnect()
@@ -394,11 +397,6 @@ class Supervisor:
                 time.sleep(_HYDRA_LAG)
             _die_of(how.signal)
         os._exit(how.status)
-
-
-def _expecting(ranks: list[Rank], number: int) -> list[Rank]:
-    """Those that have a handler for the signal."""
-    return [rank for rank in ranks if number in processes.expected_signals(rank.python_pid)]
 
 
 def _die_of(number: int) -> None:

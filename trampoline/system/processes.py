@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -115,6 +116,12 @@ def pending_signals(pid: int) -> set[int]:
 def expected_signals(pid: int) -> set[int]:
     """Those for which a process has a handler, and those that it blocks, as it does for `sigwait`."""
     return _signals(pid, "SigCgt") | _signals(pid, "SigBlk")
+
+
+def first_to_expect(pids: Iterable[int], number: int) -> list[int]:
+    """Those of the processes that expect a signal, unless one above them does too, as a loader's parent may."""
+    expecting = {pid for pid in pids if number in expected_signals(pid)}
+    return [pid for pid in expecting if expecting.isdisjoint(lineage(pid)[1:])]
 
 
 def _signals(pid: int, field: str) -> set[int]:
