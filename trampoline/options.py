@@ -115,6 +115,12 @@ class Options:
         picks_output = self.redirects or self.tee or self.local_ranks_filter or self.show_ranks
         return bool(self.is_agent or self.health_check or self.follows_time_limit or picks_output)
 
+    def out_of_restarts(self) -> str:
+        """Says why a job that has reached --max-restarts gets no further attempt."""
+        if not self.max_restarts:
+            return "--max-restarts is 0"
+        return f"the job has had {self.max_restarts} restart{'s' if self.max_restarts > 1 else ''} (--max-restarts)"
+
     def shared(self) -> dict[str, str]:
         """The options on which all ranks must agree, by flag, in the words of the error that compares them."""
         values = {name: getattr(self, name) for name in _SHARED.split()}

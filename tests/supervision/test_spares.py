@@ -1,5 +1,7 @@
 """Spare nodes, health checks, and nodes that come and go."""
 
+import re
+
 import pytest
 from harness import ALL_REDUCE, library
 
@@ -138,6 +140,12 @@ def test_the_world_shrinks_under_srun(cgroups):
     assert hosts(result, size=2) == ["n01", "n03"]
 
 
+def test_a_range_of_nodes_with_no_restarts_says_why_it_ends(cluster):
+    cluster.program("sys.exit(3 * RANK)")
+    result = cluster.run(f"{SRUN} trampoline --nnodes 1:2 p.py")
+    assert result.status == 3 and result.said.endswith("no restart: --max-restarts is 0.")
+
+
 def test_the_world_grows_and_shrinks_without_a_launcher(cluster):
     """As under torchrun, growing is no restart. The third node waits as a spare."""
     cluster.use("long_job")
@@ -167,6 +175,23 @@ def test_a_task_that_is_killed_and_started_again_rejoins(cluster, rendezvous, no
         touch finish; wait $pid1 && wait $pid2 && wait $pid3
     """).ok()
     assert hosts(result, restarts=1, resume="last") == hosts(result, restarts=0, resume=None) and len(result.rows) == 6
+
+
+@pytest.mark.parametrize("rendezvous", [C10D, STATIC], ids=["c10d", "static"])
+@pytest.mark.full
+def test_a_training_grows_and_outlives_its_first_task(cluster, rendezvous):
+    """Its ranks are forked from templates that were loaded for another world."""
+    cluster.use("checkpoints")
+    options = "--nnodes 1:2 --max-restarts 1 --resume-args='--resume latest' --rdzv-conf last_call_timeout=3"
+    result = cluster.run(
+        f"""
+        {by_hand(f"{options} {rendezvous}")}
+        touch hold-{{7,13}}; start 1; wait_for held-7-0; start 2; wait_for held-7-1; rm hold-7
+        wait_for held-13-{{0,1}}; kill -9 $pid1; wait $pid1; rm hold-13; start 1; wait $pid1 && wait $pid2
+        """,
+        timeout=240,
+    ).ok()
+    assert re.findall(r"began at step (\d+)", result.out) == ["0", "7", "10"]
 
 
 @pytest.mark.parametrize("node", [1, 2])

@@ -152,6 +152,15 @@ def test_the_time_limit_requeues_until_the_requeues_are_used_up(requeues):
     assert any("it has had 3 requeues" in line for line in world.said) == bool(requeues)
 
 
+@pytest.mark.parametrize("number, requeues", [(signal.SIGUSR1, 1), (signal.SIGTERM, 0)])
+def test_a_lost_node_is_requeued_despite_a_warning_but_not_despite_a_cancel(number, requeues):
+    world = World(0, long_job(max_requeues=1), lambda *_: Script(), NODES)
+    world.set_time_limit(10_000)
+    world.at(100, world.kill, 1)
+    world.at(102, world.signal_all, number)
+    assert [excluded for _, _, excluded, _ in world.run().requeues] == [(world.requests[1].node,)] * requeues
+
+
 def test_an_ordinary_error_is_not_requeued_by_a_warning_that_comes_while_it_ends():
     scripts = [Script(600, 3), Script(saves_until=690, leaves_on_warning=90)]
     world = World(0, long_job(max_requeues=1), lambda rank, _: scripts[min(rank, 1)], NODES)

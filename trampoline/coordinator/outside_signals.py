@@ -11,6 +11,10 @@ _OF_A_SHUTDOWN = ("SIGTERM", "SIGHUP")
 _TERM_SPREAD = 2.0  # seconds in which a SIGTERM that is meant for the whole job reaches all of its pods
 
 
+def is_warning(name: str, limit: TimeLimit | None, now: float) -> bool:
+    return name in _ALWAYS_WARNINGS or (limit is not None and limit.is_near(now))
+
+
 class OutsideSignals:
     """Sorts each signal by whom it has reached. The scheduler's reaches all tasks at once."""
 
@@ -40,11 +44,9 @@ class OutsideSignals:
             return len(self.shutting_down) > tasks / 2
         return True
 
-    def open_window(self, now: float) -> None:
+    def open_window(self, name: str, limit: TimeLimit | None, now: float) -> None:
         self.signalled_until = now + self._options.signal_window
-
-    def note_if_warning(self, name: str, limit: TimeLimit | None, now: float) -> None:
         if limit and now >= limit.warn_at:
             self.warned_until = max(self.signalled_until, limit.end)
-        elif name in _ALWAYS_WARNINGS or (limit and limit.is_near(now)):
+        elif is_warning(name, limit, now):
             self.warned_until = self.signalled_until

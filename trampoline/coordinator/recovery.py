@@ -24,7 +24,7 @@ from ..system.signals import ENDING_SIGNALS
 from . import state
 from .layout import node_of
 from .membership import Assignments, Lineup, Membership
-from .outside_signals import OutsideSignals
+from .outside_signals import OutsideSignals, is_warning
 from .state import Log, Send
 from .time_limit import TimeLimit
 
@@ -316,10 +316,9 @@ class Recovery:
         is_our_warning = self._limit is not None and now >= self._limit.warn_at
         if not (self._signals.is_for_the_job(member, name, len(self._membership), now) or is_our_warning):
             return
-        has_failed_for_good = self._has_failed_for_good(now)
-        self._signals.open_window(now)
-        if not has_failed_for_good:
-            self._signals.note_if_warning(name, self._limit, now)
+        if self._has_failed_for_good(now) and is_warning(name, self._limit, now):
+            return
+        self._signals.open_window(name, self._limit, now)
         if self.phase is Phase.PREPARING and not self._status:
             self._status = 128 + signal.Signals[name]
 
@@ -343,7 +342,7 @@ class Recovery:
         return (first.time if first else now) <= window_end
 
     def _has_failed_for_good(self, now: float) -> bool:
-        """Whether the job is ending in an ordinary error. A time limit that comes meanwhile does not requeue it."""
+        """Whether the job is ending in a failure. That alone decides on a requeue, whatever warning comes meanwhile."""
         is_failing = self.phase is Phase.RUNNING and self.job.cause is not None
         return is_failing and not self._is_warned(now) and self._is_final
 
@@ -358,7 +357,7 @@ class Recovery:
         if cause and cause.kind in _WOULD_COME_AGAIN and not (has_timed_out or self._failed_nodes):
             return "this error would only come again"
         if self._is_restart and self._membership.restarts >= options.max_restarts:
-            return f"the job has had {count_of(options.max_restarts, 'restart')} (--max-restarts)"
+            return options.out_of_restarts()
         if self._batch_host in self._failed_nodes and self._batch_host not in self._unhealthy:
             return f"{self._batch_host} ran the batch script and srun"
         if not (self._membership.pick() or self._can_wait):

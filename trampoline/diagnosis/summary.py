@@ -6,7 +6,7 @@ from dataclasses import replace
 from ..options import Options
 from ..protocol.messages import End, JobInfo, Snapshot
 from ..protocol.silence import WARN_AFTER
-from ..system.ranges import count_of, fold_hosts, name_ranks
+from ..system.ranges import fold_hosts, name_ranks
 from ..system.signals import signal_name
 from . import blame, stacks
 from .records import Failure, RankRecord
@@ -98,7 +98,7 @@ def coordinator_lost(job: JobInfo, end: End, options: Options) -> str:
     if options.has_attempts and job.restarts < options.max_restarts:
         text += "\nno restart: that task was the job's coordinator, and this launcher starts no other."
     elif options.has_attempts:
-        text += f"\nno restart: the job has had {count_of(job.restarts, 'restart')} (--max-restarts)."
+        text += f"\nno restart: {options.out_of_restarts()}."
     return text
 
 
