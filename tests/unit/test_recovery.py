@@ -161,6 +161,11 @@ def test_a_lost_node_is_requeued_despite_a_warning_but_not_despite_a_cancel(numb
     assert [excluded for _, _, excluded, _ in world.run().requeues] == [(world.requests[1].node,)] * requeues
 
 
+def test_two_of_four_nodes_that_shut_down_in_turn_are_not_taken_for_a_cancel():
+    world = World(1, long_job(spare_nodes=2, max_restarts=2), ranks_of_any_kind(1), NODES)
+    assert play(world, [(0, "shut down", 1), (1, "shut down", 2)]).statuses == {0}
+
+
 def test_an_ordinary_error_is_not_requeued_by_a_warning_that_comes_while_it_ends():
     scripts = [Script(600, 3), Script(saves_until=690, leaves_on_warning=90)]
     world = World(0, long_job(max_requeues=1), lambda rank, _: scripts[min(rank, 1)], NODES)

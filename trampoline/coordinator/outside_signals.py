@@ -26,6 +26,7 @@ class OutsideSignals:
         self.leave_at = math.inf  # from when on it is clear that the other tasks will not have it too
         self._options = options
         self._shutdown_since = -math.inf
+        self._tasks_then = 0  # how many the job had at that time; those that shut down are soon gone
 
     def is_for_the_job(self, member: int, name: str, tasks: int, now: float) -> bool:
         """Notes one task's signal. `tasks` is how many the job has."""
@@ -39,9 +40,9 @@ class OutsideSignals:
             return not self.leavers
         if options.can_recover and name in _OF_A_SHUTDOWN:
             if now > self._shutdown_since + SIGNAL_SPREAD:
-                self._shutdown_since, self.shutting_down = now, set()
+                self._shutdown_since, self._tasks_then, self.shutting_down = now, tasks, set()
             self.shutting_down.add(member)
-            return len(self.shutting_down) > tasks / 2
+            return len(self.shutting_down) > self._tasks_then / 2
         return True
 
     def open_window(self, name: str, limit: TimeLimit | None, now: float) -> None:
