@@ -1,6 +1,7 @@
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import zlib
@@ -20,6 +21,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "full: the test runs only under --full")
     config.addinivalue_line("markers", "sample(count): without --full, only that many of its cases run")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a script's `pytest &` ignores it, and so would every job
 
 
 def pytest_collection_modifyitems(config, items):

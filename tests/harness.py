@@ -37,7 +37,8 @@ run_again() {
   while scontrol show job 1 | grep -q JobState=PENDING; do scontrol update JobId=1 StartTime=now+1; sleep 3; done
 }
 cut_off() { ip link set "to-$1" down; }
-kill_node() { pids=$(ip netns pids "$1"); kill -STOP $pids; kill -KILL $pids; } 2>/dev/null
+# Children go first. The kernel wakes a stopped orphan with SIGHUP, and srun would then kill the step on all nodes.
+kill_node() { pids=$(ip netns pids "$1" | sort -rn); kill -STOP $pids; kill -KILL $pids; } 2>/dev/null
 set_down() { scontrol update NodeName="$1" State=DOWN Reason=test; }
 """
 
