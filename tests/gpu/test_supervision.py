@@ -58,6 +58,20 @@ if not sys.argv[1:]:
     assert gpu.run("srun -N2 -n2 trampoline python p.py").ok().column("total") == [3] * 4
 
 
+def test_rank_0_closes_its_store_as_soon_as_it_is_unused(gpu):
+    """Else rank 1's next group connects to the old store. Here only a message can wake the wrapper's thread."""
+    gpu.program(f"""{TORCH}{OWN_GROUP}{GPU_SUM}
+import socket
+Client = sys.modules["_trampoline_boot.boot.client"].SupervisorClient
+Client.wait = lambda self, _, wait=Client.wait: wait(self, 600)
+time.sleep(2)
+dist.destroy_process_group()
+while socket.socket().connect_ex((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))) == 0:
+    time.sleep(0.1)
+""")
+    assert gpu.run("srun -N2 -n2 trampoline python p.py", timeout=45).ok().column("total") == [3] * 2
+
+
 def test_a_rank_that_fails_after_rank_0_has_ended(gpu):
     gpu.program(f"{TORCH}{GPU_SUM}time.sleep(3 * RANK); sys.exit(3 * RANK)")
     result = gpu.run("srun -N2 -n2 trampoline python p.py")

@@ -72,11 +72,12 @@ class Monitor:
                     self._client.send(m.StacksWanted())
                 for request in self._client.take_requests():
                     self._answer(request)
+                if not self._client.has_ended:
+                    self._store_keeper.release_if_unused()
                 is_sampling = not self._client.has_ended and self._sample(is_sampling, pause, time.monotonic() - start)
                 if start >= report_at and not self._client.has_ended:
                     report_at = start + period * 0.9
                     self._report()
-                    self._store_keeper.release_if_unused()
                     with suppress(Exception):  # the program may be changing its groups
                         self._nccl.check(self._counts, self._main)
             phase = (phase + _GOLDEN) % 1

@@ -150,6 +150,7 @@ class Rank:
         if self._store_pipe is not None:
             os.close(self._store_pipe)
             self._store_pipe = None
+            self.tell(m.StoreUnused())  # wakes the rank's monitor, which then finds the pipe closed
         if for_good:
             self._may_keep_store = False
 
