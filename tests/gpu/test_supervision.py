@@ -72,6 +72,19 @@ while socket.socket().connect_ex((os.environ["MASTER_ADDR"], int(os.environ["MAS
     assert gpu.run("srun -N2 -n2 trampoline python p.py", timeout=45).ok().column("total") == [3] * 2
 
 
+@pytest.mark.parametrize("before, after", [((0, 0, 2), (3, 1, 0)), ((2, 0, 0), (0, 0, 0))])
+def test_a_second_group_does_not_meet_the_first_ones_store(gpu, before, after):
+    """Rank 1 starts it while rank 2, or rank 0 itself, still has the first. The numbers are each rank's pauses."""
+    gpu.program(f"""{TORCH}{OWN_GROUP}{GPU_SUM}
+time.sleep({before}[RANK])
+dist.destroy_process_group()
+time.sleep({after}[RANK])
+{OWN_GROUP}{GPU_SUM}
+dist.destroy_process_group()
+""")
+    assert gpu.run(f"{SRUN} python p.py", timeout=60).ok().column("total") == [6] * 6
+
+
 def test_a_rank_that_fails_after_rank_0_has_ended(gpu):
     gpu.program(f"{TORCH}{GPU_SUM}time.sleep(3 * RANK); sys.exit(3 * RANK)")
     result = gpu.run("srun -N2 -n2 trampoline python p.py")

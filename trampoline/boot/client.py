@@ -46,6 +46,7 @@ class SupervisorClient:
         self.lock = _thread.RLock()  # for sending, and for reading once the program runs
         self._job_failed = False
         self._is_group_wanted: bool | None = None
+        self._reinits = 0  # rank 0's
         self._requests: list[m.SnapshotWanted] = []
         self._released = _thread.allocate_lock()
         self._has_enabled_faulthandler = False
@@ -166,6 +167,12 @@ class SupervisorClient:
         self._read()
         return False if self._job_failed else self._is_group_wanted
 
+    def wait_for_reinit(self, count: int, seconds: float) -> None:
+        """Waits until rank 0 has begun that many calls of `init_process_group` after its first."""
+        deadline = time.monotonic() + seconds
+        while self._reinits < count and self.is_connected and not self._job_failed and time.monotonic() < deadline:
+            self.wait(0.02)
+
     def wait(self, seconds: float) -> None:
         """Waits until a message may have come."""
         poll = select.poll()
@@ -190,6 +197,8 @@ class SupervisorClient:
                         self._job_failed = True
                     case m.GroupWanted(is_wanted):
                         self._is_group_wanted = is_wanted
+                    case m.Reinitializing():
+                        self._reinits += 1
                     case m.SnapshotWanted() as request:
                         self._requests.append(request)
 

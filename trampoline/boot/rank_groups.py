@@ -11,7 +11,7 @@ from .. import torch_compat
 from ..backends.registry import BackendRegistry
 from ..errors import LaunchError
 from ..options import Options
-from ..protocol.messages import BootConfig, GroupDestroyed, Initialized, Initializing, Plan
+from ..protocol.messages import BootConfig, GroupDestroyed, Initialized, Initializing, Plan, Reinitializing
 from . import gpu, group, group_threads, progress, store_probe
 from .client import SupervisorClient
 from .default_group import DefaultGroup
@@ -43,6 +43,8 @@ class RankGroups:
         self._overruled: str | None = None  # the program's backend, where --backend won
         self._has_had_group = False
         self._hosts_store = False  # of the default group, for the other ranks
+        self._has_called_init = False  # for the whole job
+        self._inits = 0  # how many of those calls have succeeded
         os.register_at_fork(after_in_child=self._after_fork)
 
     def note_guard(self) -> None:
@@ -60,8 +62,9 @@ class RankGroups:
         if torch_compat.default_group() is not None:
             return real(**call)  # torch refuses a second one
         self.store_keeper.release()
+        call = self._adjusted(call)
         with self._announced(call) as in_world, self._noting_sockets(call["backend"]):
-            result = real(**self._adjusted(call))
+            result = real(**call)
         self._hosts_store = in_world and call.get("store") is None and self.rank == 0
         self._default_group_made()
         self._keep_mesh_on_own_gpu()
@@ -194,23 +197,33 @@ class RankGroups:
         """Tells the coordinator where this rank waits for the others. Yields whether the call is for the whole job."""
         from urllib.parse import urlsplit
 
-        from ..system import network
-
         method = urlsplit(call.get("init_method") or "env://")
         if self.size == 1 or self.default.is_inherited or _world_of(call) != (str(self.rank), str(self.size)):
             yield False
             return
-        with suppress(KeyError, ValueError):
-            if call.get("store") is None and method.scheme in ("env", "tcp"):
-                host, port = method.hostname or os.environ["MASTER_ADDR"], method.port or os.environ["MASTER_PORT"]
-                self._client.send(Initializing(self.rank, host[:200], int(port), network.is_local(host)))
-                if self.rank:
-                    store_probe.wait_for_listener(host, int(port), self.size)
+        if self.rank == 0 and self._has_called_init:
+            self._client.send(Reinitializing())
+        self._has_called_init = True
         try:
             with progress.starting_group(self.size):
+                if call.get("store") is None and method.scheme in ("env", "tcp"):
+                    with suppress(KeyError, ValueError):
+                        host = method.hostname or os.environ["MASTER_ADDR"]
+                        self._wait_for_store(host, int(method.port or os.environ["MASTER_PORT"]), call.get("timeout"))
                 yield True
+            self._inits += 1
         finally:
             self._client.send(Initialized(self.rank))
+
+    def _wait_for_store(self, host: str, port: int, timeout: object) -> None:
+        """Until rank 0 makes its own call, the port may lead to the last group's store, which has stale keys."""
+        from ..system import network
+
+        self._client.send(Initializing(self.rank, host[:200], port, network.is_local(host)))
+        if self.rank:
+            seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else Options.timeout
+            self._client.wait_for_reinit(self._inits, seconds)
+            store_probe.wait_for_listener(host, port, self.size)
 
     def _adjusted(self, call: Call) -> Call:
         """The call with a typed --timeout in it, and without what the wrapper's backends cannot take."""

@@ -118,6 +118,8 @@ class Coordinator:
             case m.Initializing():
                 if calls := self._attempt.enter_init(message):
                     self._loop.after(init_check.WAIT, partial(self._check_inits, self._attempt, calls))
+            case m.Reinitializing():
+                self._send_to_running(message)
             case m.PmiBarrier():
                 if merged := self._attempt.enter_barrier(member, message):
                     self._send_to_running(merged)

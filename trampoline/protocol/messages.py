@@ -365,6 +365,10 @@ class Initialized(Message):
     rank: int
 
 
+class Reinitializing(Message):
+    """Rank 0 has let go of its store, and calls `init_process_group` again. All ranks get this."""
+
+
 class GroupUse(Message):
     """What a rank does about the wrapper's group. An idle one has no use for it, but joins if another rank has."""
 

@@ -142,7 +142,7 @@ class Supervisor:
         match event:
             case m.PmiBarrier():
                 self._starter.leave_pmi_barrier(event)
-            case m.GroupWanted():
+            case m.GroupWanted() | m.Reinitializing():
                 for rank in self._living():
                     rank.tell(event)
             case m.SnapshotWanted():
