@@ -58,13 +58,23 @@ if not sys.argv[1:]:
     assert gpu.run("srun -N2 -n2 trampoline python p.py").ok().column("total") == [3] * 4
 
 
+def test_rank_0_has_master_port_back_when_its_destroy_returns(gpu):
+    gpu.program(f"""{TORCH}{OWN_GROUP}{GPU_SUM}
+time.sleep(0.2 * RANK)
+dist.destroy_process_group()
+if RANK == 0:
+    dist.TCPStore("localhost", int(os.environ["MASTER_PORT"]), 1, is_master=True)
+""")
+    assert gpu.run("srun -N2 -n2 trampoline python p.py").quiet().column("total") == [3] * 2
+
+
 def test_rank_0_closes_its_store_as_soon_as_it_is_unused(gpu):
     """Else rank 1's next group connects to the old store. Here only a message can wake the wrapper's thread."""
     gpu.program(f"""{TORCH}{OWN_GROUP}{GPU_SUM}
 import socket
 Client = sys.modules["_trampoline_boot.boot.client"].SupervisorClient
 Client.wait = lambda self, _, wait=Client.wait: wait(self, 600)
-time.sleep(2)
+time.sleep(2 + 4 * RANK)
 dist.destroy_process_group()
 while socket.socket().connect_ex((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))) == 0:
     time.sleep(0.1)
@@ -72,7 +82,7 @@ while socket.socket().connect_ex((os.environ["MASTER_ADDR"], int(os.environ["MAS
     assert gpu.run("srun -N2 -n2 trampoline python p.py", timeout=45).ok().column("total") == [3] * 2
 
 
-@pytest.mark.parametrize("before, after", [((0, 0, 2), (3, 1, 0)), ((2, 0, 0), (0, 0, 0))])
+@pytest.mark.parametrize("before, after", [((0, 0, 5), (4, 3, 0)), ((2, 0, 0), (0, 0, 0))])
 def test_a_second_group_does_not_meet_the_first_ones_store(gpu, before, after):
     """Rank 1 starts it while rank 2, or rank 0 itself, still has the first. The numbers are each rank's pauses."""
     gpu.program(f"""{TORCH}{OWN_GROUP}{GPU_SUM}

@@ -25,6 +25,7 @@ Real = Callable[..., Any]  # torch's own function
 Call = dict[str, Any]  # its arguments, all by name
 
 _ON_A_GPU = ("nccl", "xccl")
+_DESTROY_WAIT = 2.0  # seconds for which rank 0 waits for the others to destroy their groups, to free MASTER_PORT
 
 
 class RankGroups:
@@ -80,6 +81,8 @@ class RankGroups:
             self.default.withdraw()
             self._client.send(GroupDestroyed(self.rank))
             group_threads.wait_until_idle()
+            if self._inits and not sys.exc_info()[0]:  # a failure is not held up
+                self.store_keeper.release_if_unused(within=_DESTROY_WAIT)
 
     def new_group(self, real: Real, call: Call) -> Any:
         """Makes the default group first if need be, and knows the wrapper's backends."""

@@ -11,7 +11,7 @@ from ..protocol.messages import HostsStore
 from ..system.signals import HELD_SIGNALS
 from .client import SupervisorClient
 from .descriptors import PrivateFd
-from .stdlib import os, select, signal
+from .stdlib import _thread, os, select, signal
 
 
 class StoreKeeper:
@@ -21,6 +21,7 @@ class StoreKeeper:
         self._client = client
         self._store: Any = None
         self._pipe: PrivateFd | None = None  # the supervisor closes the other end once no rank needs the store
+        self._closing = _thread.RLock()
 
     def keep(self, store: Any) -> None:
         """Makes the store outlive `destroy_process_group`."""
@@ -32,19 +33,24 @@ class StoreKeeper:
         os.close(writer)
 
     def release(self) -> None:
-        pipe, self._store, self._pipe = self._pipe, None, None
-        if pipe:
-            pipe.close()
+        with self._closing:  # if the monitor's thread is at it, the port is not free yet
+            pipe, self._store, self._pipe = self._pipe, None, None
+            if pipe:
+                pipe.close()
 
     def forget(self) -> None:
         """Leaks the store in a forked child, which lacks the thread that its destructor would wait for."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object([self._store]))
+        self._closing = _thread.RLock()
         self.release()
 
-    def release_if_unused(self) -> None:
+    def release_if_unused(self, within: float = 0) -> None:
         """Closes a store that is no longer needed, which frees MASTER_PORT for whatever the program runs next."""
-        if self._pipe and not self._needed_until():
-            self.release()
+        pipe = self._pipe
+        if not self._needed_until(within):
+            with self._closing:
+                if pipe and pipe is self._pipe:  # the program may have made another group meanwhile
+                    self.release()
 
     def wait_after_shutdown(self) -> None:
         """Has the exit wait for the other ranks. C's exit handlers run after Python's shutdown, the newest first."""
@@ -58,11 +64,11 @@ class StoreKeeper:
         libc["__cxa_atexit"](libc.fgetc, ctypes.c_void_p(libc.fdopen(fd, b"r")), None)
         libc["__cxa_atexit"](libc.fflush, None, None)
 
-    def _needed_until(self) -> int | None:
-        """The descriptor that becomes readable once the store is no longer needed. None if that is so already."""
+    def _needed_until(self, within: float = 0) -> int | None:
+        """The descriptor that becomes readable once the store is no longer needed. None if that is so in time."""
         pipe = self._pipe
         if not (pipe and (fd := pipe.get())):
             return None
         poll = select.poll()
         poll.register(fd, select.POLLIN)
-        return None if poll.poll(0) else fd
+        return None if poll.poll(within * 1000) else fd
