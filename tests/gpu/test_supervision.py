@@ -69,7 +69,7 @@ if RANK == 0:
 
 
 def test_rank_0_closes_its_store_as_soon_as_it_is_unused(gpu):
-    """Else rank 1's next group connects to the old store. Here only a message can wake the wrapper's thread."""
+    """Rank 1 is later than rank 0's destroy waits for. Here only a message can wake the wrapper's thread."""
     gpu.program(f"""{TORCH}{OWN_GROUP}{GPU_SUM}
 import socket
 Client = sys.modules["_trampoline_boot.boot.client"].SupervisorClient

@@ -219,7 +219,10 @@ class RankGroups:
             self._client.send(Initialized(self.rank))
 
     def _wait_for_store(self, host: str, port: int, timeout: object) -> None:
-        """Until rank 0 makes its own call, the port may lead to the last group's store, which has stale keys."""
+        """Tells the coordinator the address, and waits until rank 0 opens this group's store there.
+
+        Until rank 0 makes its own call, the port may lead to the last group's store, which has stale keys.
+        """
         from ..system import network
 
         self._client.send(Initializing(self.rank, host[:200], port, network.is_local(host)))

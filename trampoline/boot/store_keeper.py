@@ -45,7 +45,7 @@ class StoreKeeper:
         self.release()
 
     def release_if_unused(self, within: float = 0) -> None:
-        """Closes a store that is no longer needed, which frees MASTER_PORT for whatever the program runs next."""
+        """Closes the store if it is no longer needed, or becomes so within that many seconds. It frees MASTER_PORT."""
         pipe = self._pipe
         if not self._needed_until(within):
             with self._closing:
@@ -65,7 +65,7 @@ class StoreKeeper:
         libc["__cxa_atexit"](libc.fflush, None, None)
 
     def _needed_until(self, within: float = 0) -> int | None:
-        """The descriptor that becomes readable once the store is no longer needed. None if that is so in time."""
+        """The descriptor that becomes readable once the store is no longer needed. None if it does so in time."""
         pipe = self._pipe
         if not (pipe and (fd := pipe.get())):
             return None
