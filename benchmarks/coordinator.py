@@ -5,6 +5,7 @@ Usage: python benchmarks/coordinator.py
 
 import argparse
 import gc
+import json
 import multiprocessing
 import os
 import resource
@@ -40,6 +41,8 @@ ENDS = (m.End("exit"), m.End("exit", 99), m.End("signal", 143), m.End("exception
 
 STACK = "\n".join(f'File "/opt/lib/python3.11/site-packages/torch/m{depth}.py", line 9 in f' for depth in range(20))
 WAITS = m.Waits(m.WaitShares(40, 0.1, 0.2, 0.3), m.WaitShares(20, 0.1, 0.2, 0.3), 0)
+WORK = m.Work(900, 900, 0.51234, 0.21234, 460.12345, 10.12345, 50.12345)
+SNAPSHOT = m.Snapshot(m.UNASKED, 0, "running", "", 9, 8, work=WORK, cpu=1.0, memory_bytes=1 << 30, waits=WAITS)
 ASKS = ((), ("--stacks",), ("--json",))
 
 FORK = multiprocessing.get_context("fork")
@@ -68,6 +71,7 @@ def say_all(channel: Channel, task: int, signalled: bool) -> None:
         *(m.GroupUse(rank, "joins") for rank in ranks),
         *([m.Signalled("SIGTERM")] if signalled else []),
         *(m.RankEnded(rank, ENDS[rank % len(ENDS) if signalled else 0]) for rank in ranks),
+        *(replace(SNAPSHOT, rank=rank) for rank in ranks),
         *(m.Usage(rank, 1 << 30, WAITS) for rank in ranks),
         m.TaskExited(stays=False),
     ]
@@ -76,10 +80,7 @@ def say_all(channel: Channel, task: int, signalled: bool) -> None:
 
 def snapshots(task: int, number: int) -> bytes:
     stacks = {rank: f'File "train.py", line {7 if rank == 77 else 30} in main\n{STACK}' for rank in ranks_of(task)}
-    found = (
-        m.Snapshot(number, rank, "running", stack, 9, 8, (), 1.0, 1 << 30, WAITS) for rank, stack in stacks.items()
-    )
-    return b"".join(map(m.encode, found))
+    return b"".join(m.encode(replace(SNAPSHOT, round=number, rank=rank, stack=stack)) for rank, stack in stacks.items())
 
 
 def ask_for_place(location: Location, task: int, tasks: int) -> Channel:
@@ -121,7 +122,7 @@ def be_coordinator(location: Location, listener: socket.socket, tasks: int, mode
     rendezvous = time.process_time()
     gc.freeze()
     gc.enable()
-    loop, report = Loop(), Report(Identity("simulation", "node00000", 0, tasks), "train.py", time.time(), None)
+    loop, report = Loop(), Report(Identity("simulation", "node00000", 0, tasks), "train.py", time.time(), Options())
     Coordinator(loop, Options(), report, server, print).start(True, Commands(loop))
     ours.send(m.AttemptBegun(0))
 
@@ -170,6 +171,12 @@ def simulate(tasks: int, mode: str) -> None:
         ask(tasks)
     for process in processes:
         process.join()
+    if mode == "status":
+        start = time.monotonic()
+        (record,) = Path.home().glob(".local/state/trampoline/jobs/*")
+        name = json.loads(record.read_text().partition("\n")[0])["names"][0]
+        subprocess.check_output(["trampoline", "status", name], timeout=TIMEOUT)
+        print(f"after its end   {time.monotonic() - start:.2f} s, from a record of {record.stat().st_size >> 10} KiB")
     if any(process.exitcode for process in processes):
         raise SystemExit(f"the simulation of {tasks} tasks failed")
 

@@ -41,7 +41,7 @@ def launch(typed: Options, argv: list[str], tool: Tool | None) -> NoReturn:
     except LaunchError as error:
         refuse(error, typed, owes_json)
     error_file = os.environ.get("TORCHELASTIC_ERROR_FILE") if options.nproc_per_node else None
-    report = Report(identity, tool.name if tool else command.name, _STARTED, options.report, owes_json, error_file)
+    report = Report(identity, tool.name if tool else command.name, _STARTED, options, owes_json, error_file)
 
     # Meet the other tasks. The coordinator then gives each its ranks.
     rendezvous = Rendezvous(identity, options, request, report.fail_rendezvous, command.argv)
@@ -68,7 +68,7 @@ def refuse(error: LaunchError, options: Options | None = None, owes_json: bool =
     with suppress(LaunchError):
         identity, options = current_identity(options)
         request = m.JoinRequest(identity.rank or 0, identity.size, identity.node, error=str(error), status=error.status)
-        report = Report(identity, "", _STARTED, options.report, owes_json)
+        report = Report(identity, "", _STARTED, options, owes_json)
         rendezvous = Rendezvous(identity, options, request, report.fail_rendezvous)
         rendezvous.open()
         rendezvous.join()
@@ -112,6 +112,8 @@ def _rank_spec(rendezvous: Rendezvous, options: Options, command: Command, tool:
         boots, must_watch, world_size = job.all_python, job.watch_any_command, job.world_size
     may_watch = must_watch or (boots and options.watch is not False)
     is_worth_watching = identity.size > 1 or bool(options.stall_timeout or options.report or options.log_dir)
+    if options.stall_warning and "stall_warning" in options.typed:
+        is_worth_watching = True
     if not identity.rank:
         for warning in ignored_options.warnings(options, command, boots, may_watch, world_size):
             log(f"warning: {warning}")

@@ -12,7 +12,8 @@ RECOVERY_NODE_TIMEOUT = 10.0  # the default of --node-timeout in a job that can 
 
 _SHARED = (
     "mpi_init backend imports round_robin timeout init_timeout dry_run rdzv_backend "
-    "grace kill_after node_timeout stall_timeout signal_window nnodes max_restarts spare_nodes max_requeues"
+    "grace kill_after node_timeout stall_timeout signal_window nnodes max_restarts spare_nodes max_requeues "
+    "independent"
 )
 
 
@@ -40,6 +41,8 @@ class Options:
     kill_after: float = 30
     node_timeout: float = 120
     stall_timeout: float | None = None
+    stall_warning: float = 600  # 0: never
+    independent: bool = False
     signal_window: float = 1800
     log_dir: str | None = None
     report: str | None = None
@@ -113,7 +116,13 @@ class Options:
     def needs_supervisor(self) -> bool:
         """Whether these options cannot work in a task that execs the program."""
         picks_output = self.redirects or self.tee or self.local_ranks_filter or self.show_ranks
-        return bool(self.is_agent or self.health_check or self.follows_time_limit or picks_output)
+        return bool(self.is_agent or self.health_check or self.follows_time_limit or self.independent or picks_output)
+
+    @property
+    def progress_interval(self) -> float:
+        """The seconds between two looks at a rank's progress."""
+        limits = [limit for limit in (self.stall_timeout, self.stall_warning) if limit]
+        return max(0.05, min([4.0, *limits]) / 4)
 
     def out_of_restarts(self) -> str:
         """Says why a job that has reached --max-restarts gets no further attempt."""

@@ -173,13 +173,21 @@ def call_when_started(device_module: Any, function: Callable[[], None]) -> None:
     device_module._lazy_call(function)
 
 
+def has_context(index: int) -> bool:
+    return bool(sys.modules["torch"]._C._cuda_hasPrimaryContext(index))
+
+
 def set_device_without_context(device_module: Any, index: int) -> None:
     """`set_device` would open a context, which stays if the program then picks another device."""
-    torch = sys.modules["torch"]
-    if device_module is torch.cuda and torch._C._cuda_hasPrimaryContext(index):
+    if device_module is sys.modules["torch"].cuda and has_context(index):
         device_module.set_device(index)  # after a collective on this device, the call below would do nothing
     else:
         device_module._maybe_exchange_device(index)
+
+
+def loader_iterator() -> Any:
+    """The base class of all that `iter(DataLoader(...))` gives."""
+    return sys.modules["torch.utils.data.dataloader"]._BaseDataLoaderIter
 
 
 def is_config_module(module: ModuleType) -> bool:

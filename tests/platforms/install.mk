@@ -10,7 +10,7 @@ overlay = $(PYTHON) -m venv $(@D) && \
 apt = DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends
 
 .envs/frameworks/installed: | .venv/installed-for-tests
-	$(overlay) accelerate deepspeed hydra-core lightning submitit transformers
+	$(overlay) accelerate deepspeed hydra-core jax lightning submitit transformers
 	touch $@
 
 .envs/prefixes/installed:

@@ -68,7 +68,7 @@ class Simulation:
         return [(when, action) for when, action in self.actions if isinstance(action, kind)]
 
 
-NOISE = ("scheduler", m.Signalled("SIGTERM"), m.Idle(False), m.Finalizing(), state.Tick())
+NOISE = ("scheduler", m.Signalled("SIGTERM"), m.Finalizing(), state.Tick())
 
 
 @seeded

@@ -4,6 +4,7 @@ import ctypes
 import faulthandler
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Literal
 
 from ..errors import log
@@ -50,6 +51,7 @@ class SupervisorClient:
         self._requests: list[m.SnapshotWanted] = []
         self._released = _thread.allocate_lock()
         self._has_enabled_faulthandler = False
+        self._before_end: Callable[[], None] | None = None
         os.register_at_fork(after_in_child=self._disconnect)
 
     @property
@@ -147,11 +149,16 @@ class SupervisorClient:
             self._report(m.End("unwatched"))
             return
         with self._channel() as channel:
-            if channel:  # the supervisor may run py-spy
-                linux.allow_reading_by(handover.peer(channel.socket).pid)
+            if channel:  # the supervisor may run py-spy, also on a loader's workers
+                allow = partial(linux.allow_reading_by, handover.peer(channel.socket).pid)
+                allow()
+                os.register_at_fork(after_in_child=allow)
         if self._dumps and (dumps := self._dumps.get()) and not faulthandler.is_enabled():
-            faulthandler.enable(dumps, all_threads=False)
+            faulthandler.enable(dumps)  # with all threads, since gloo aborts in one of its own
             self._has_enabled_faulthandler = True
+
+    def call_before_end(self, function: Callable[[], None]) -> None:
+        self._before_end = function
 
     def end(self, end: m.End, groups: Sequence[m.GroupState] = ()) -> bool:
         """Report how the program has ended. Returns whether a supervisor was there to hear it."""
@@ -204,6 +211,8 @@ class SupervisorClient:
 
     def _report(self, end: m.End, groups: Sequence[m.GroupState] = ()) -> bool:
         with self.lock:
+            if self._before_end and not self.has_ended:
+                self._before_end()
             self.has_ended = True
         sent = self.send(m.RankEnded(self._config.rank, end, self._seconds, groups=groups))
         if sent and not self._config.watched:  # the launcher may kill the detached supervisor with this rank

@@ -9,7 +9,7 @@ from typing import Literal, NoReturn
 from .. import torch_compat
 from ..errors import LaunchError
 from ..protocol.messages import End
-from . import collector, group, group_threads, progress
+from . import collector, frames, group, group_threads, progress
 from .client import SupervisorClient
 from .mpi import Mpi, MpiMismatch
 from .patches import tracebacks
@@ -141,6 +141,5 @@ def _end_by(error: BaseException, kind: Literal["exit", "exception", "problem"],
             text += " ".join(argument for argument in link.args if isinstance(argument, str))
         link = link.__cause__ or link.__context__
     timed_out = bool(_TIMEOUTS.search(text))
-    return End(
-        kind, status, detail, secondary=bool(_CONNECTION_ERRORS.search(text)) and not timed_out, timed_out=timed_out
-    )
+    secondary = bool(_CONNECTION_ERRORS.search(text)) and not timed_out
+    return End(kind, status, detail, secondary, timed_out, stack=frames.of_traceback(error.__traceback__))

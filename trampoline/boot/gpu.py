@@ -11,11 +11,10 @@ from typing import Any
 from .. import torch_compat
 from ..errors import LaunchError
 from ..plan.gpus import MASKS
-from ..system.processes import open_files
+from ..system.processes import has_gpu_open
 from .stdlib import _thread, os
 
 _KINDS = ("cuda", "xpu")
-_DEVICE_FILES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/dxg", "/dev/accel")
 
 
 def built_for(torch: Any) -> str | None:
@@ -91,7 +90,7 @@ def require_usable(launch_env: Mapping[str, str], why_needed: str) -> None:
 
     A child asks the driver, so that this process can still set a mask, or fork.
     """
-    if any(path.startswith(_DEVICE_FILES) for path in open_files().values()):
+    if has_gpu_open():
         return  # the program has started the driver through another library
     torch = sys.modules["torch"]
     reader, writer = os.pipe()

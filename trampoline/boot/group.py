@@ -66,6 +66,8 @@ def default_backend(gpu_kind: str | None) -> str:
 
 def _connect(config: BootConfig, plan: Plan, timeout: timedelta) -> Any:
     """This attempt's store. Rank 0 serves it, on a listener that its task has opened before the attempt began."""
+    if config.options.independent:
+        return sys.modules["torch.distributed"].HashStore()
     if config.rank:
         store_probe.wait_until_served(plan.store_host, plan.store_port, timeout.total_seconds())
     store = tcp_store(

@@ -1,38 +1,39 @@
 """The rank's one thread of ours. It answers the supervisor's questions, reports progress and samples waiting."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from dataclasses import replace
+from functools import partial
 
 from ..errors import LaunchError
 from ..protocol import messages as m
 from ..system import linux
-from . import progress
+from . import frames, progress
 from .client import SupervisorClient, start_thread
 from .nccl_watch import NcclWatch
-from .patches import counters
+from .patches import counters, loaders
 from .patches.import_hooks import after_import
 from .stack_requests import StackRequests
-from .stdlib import _thread, os, time
+from .stdlib import _thread, time
 from .store_keeper import StoreKeeper
+from .time_meter import Stage, meter
 from .waits import WaitMeter
 
-_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _SAMPLE = 0.03  # seconds between samples, on average
 _DENSE_WINDOWS, _REST = 5, 4  # after those, sampling rests four times as long as each window took
+_RESTING_SAMPLES = 100  # a resting thread still wakes this often within the time that the shares cover
 _GOLDEN = 0.618034  # spreads the pauses evenly, so that no step time aliases with them
-_MAX_FRAMES = 100
 _BLIND_READS = 3  # a read can also fail while the program imports torch or changes its groups
 _BLIND = "warning: --stall-timeout is off, since the progress of this torch or backend cannot be read."
 
 
-def prepare(config: m.BootConfig) -> None:
-    """Installs the counters that the monitor reads. Call it before any group exists."""
+def prepare() -> None:
+    """Installs the counters that the monitor reads. Call it in the main thread, before any group exists."""
     after_import("torch.distributed", counters.enable_flight_recorder)
-    if config.size > 1:
-        after_import("torch.optim.optimizer", counters.count_steps)
-    if config.options.stall_timeout:
-        after_import("torch.cuda.graphs", counters.count_graph_replays)
+    after_import("torch.optim.optimizer", counters.count_steps)
+    after_import("torch.cuda.graphs", counters.count_graph_replays)
+    after_import("torch.utils.data.dataloader", partial(loaders.time_batches, _thread.get_ident()))
 
 
 class Monitor:
@@ -51,37 +52,61 @@ class Monitor:
         self._meter = WaitMeter()
         self._stack_requests = StackRequests()
         self._counts = progress.Counts()
-        self._reported = (0, 0)  # the counts that the supervisor has
-        self._mark = object()  # the last value of progress.mark
+        self._settled_counts: progress.Counts | None = None  # they look as if a collective were open, and none is
+        self._mark = progress.mark()
+        self._moves = 0
         self._failed_reads = 0
         self._window_start = self._resumes_at = 0.0
 
     def start(self) -> None:
+        meter.started = time.monotonic()  # a template has made it long before
+        self._client.call_before_end(self._send_last_counts)
         start_thread(self._run)
 
     def _run(self) -> None:
         linux.name_thread("trampoline")
         self._client.send(m.Monitoring())
-        period = min(1.0, (self._config.options.stall_timeout or 4) / 4)
-        is_sampling, pause, phase, report_at = False, 0.0, 0.0, 0.0
+        period = self._config.options.progress_interval
+        is_sampling, pause, phase, report_at, sampled_at = False, 0.0, 0.0, 0.0, time.monotonic()
         while self._client.is_connected:
             start = time.monotonic()
             self._client.wait(pause)
             with self._client.lock:  # the program's end waits for it, so this thread is never in torch at shutdown
                 if self._stack_requests.take():
                     self._client.send(m.StacksWanted())
+                if self._client.has_ended:
+                    is_sampling = False
+                else:
+                    self._store_keeper.release_if_unused()
+                    now = time.monotonic()
+                    is_sampling = self._sample(is_sampling, pause, now - start)
+                    self._sample_communication(now - sampled_at)
+                    sampled_at = now
                 for request in self._client.take_requests():
                     self._answer(request)
-                if not self._client.has_ended:
-                    self._store_keeper.release_if_unused()
-                is_sampling = not self._client.has_ended and self._sample(is_sampling, pause, time.monotonic() - start)
                 if start >= report_at and not self._client.has_ended:
                     report_at = start + period * 0.9
-                    self._report()
+                    self._look_for_progress()
+                    self._client.send(self._snapshot(m.UNASKED))
                     with suppress(Exception):  # the program may be changing its groups
                         self._nccl.check(self._counts, self._main)
             phase = (phase + _GOLDEN) % 1
-            pause = _SAMPLE * (0.5 + phase) if is_sampling else period
+            pause = min(period, (_SAMPLE if is_sampling else self._resting_pause()) * (0.5 + phase))
+
+    def _resting_pause(self) -> float:
+        """It grows with the job's age, so that a short job's share of communication is as exact as a long one's."""
+        if self._config.size == 1 or self._client.has_ended:
+            return math.inf
+        return max(_SAMPLE, (time.monotonic() - meter.started) / _RESTING_SAMPLES)
+
+    def _sample_communication(self, seconds: float) -> None:
+        with suppress(Exception):
+            if not progress.has_groups():
+                return
+            if self._counts.completed:
+                meter.reach(Stage.COLLECTIVE)
+            if progress.is_communicating(self._counts, progress.main_frame(self._main)):
+                meter.add_communication(seconds)
 
     def _sample(self, was_sampling: bool, pause: float, seconds: float) -> bool:
         """Notes whether the rank waits in a collective. Returns whether the next pause is a sample too."""
@@ -111,36 +136,50 @@ class Monitor:
             return min(pause, seconds)  # a rank that was in a collective would have let this thread run on time
         return 0
 
-    def _report(self) -> None:
-        """Sends the count of collectives, and whether the rank has moved, if either has changed."""
-        mark = self._mark
-        if self._config.options.stall_timeout:
-            try:
-                mark, self._failed_reads = progress.mark(), 0
-            except Exception:
-                mark, self._failed_reads = object(), self._failed_reads + 1  # so that it is never taken for a stall
-                if self._failed_reads == _BLIND_READS:
-                    self._client.log_once(_BLIND)
-        counts = self._counts.entered, self._counts.completed
-        if (counts, mark) != (self._reported, self._mark):
-            self._client.send(m.Progress(*counts, has_moved=mark != self._mark))
-            self._reported, self._mark = counts, mark
+    def _look_for_progress(self) -> bool:
+        """Returns whether the rank has made any since the last look."""
+        try:
+            mark, self._failed_reads = progress.mark(), 0
+        except Exception:
+            mark, self._failed_reads = object(), self._failed_reads + 1  # so that it is never taken for a stall
+            if self._failed_reads == _BLIND_READS and self._config.options.stall_timeout:
+                self._client.log_once(_BLIND)
+        has_moved, self._mark = mark != self._mark, mark
+        if has_moved:
+            self._moves += 1
+        return has_moved
 
     def _answer(self, request: m.SnapshotWanted) -> None:
-        with suppress(Exception):  # the last sample can be a second old
-            if progress.has_groups() and not self._client.has_ended:
-                self._counts = progress.counts()
-        groups = progress.group_states() if request.groups and not self._client.has_ended else []
-        stack = _format(progress.main_frame(self._main))
-        counts = self._counts.entered, self._counts.completed
-        self._client.send(m.Snapshot(request.round, self._config.rank, "running", stack, *counts, groups=groups))
+        groups: list[m.GroupState] = []
+        if not self._client.has_ended:
+            # gloo's counters stay behind after two collectives have finished out of order. Its entries do not.
+            must_verify = not self._look_for_progress() and self._has_open_collective()
+            if request.groups or must_verify:
+                groups = progress.group_states()
+            if must_verify and not progress.has_unfinished_operation(groups):
+                self._settled_counts = self._counts
+        self._client.send(self._snapshot(request.round, groups if request.groups else ()))
 
+    def _has_open_collective(self) -> bool:
+        counts = self._counts
+        return counts.enqueued > counts.completed and counts != self._settled_counts
 
-def _format(frame: Any) -> str:
-    """A stack as diagnosis/stacks.py writes it: the innermost call last, and without our own frames."""
-    lines: list[str] = []
-    while frame and len(lines) < _MAX_FRAMES:
-        if not frame.f_code.co_filename.startswith(_PACKAGE):
-            lines.append(f'File "{frame.f_code.co_filename}", line {frame.f_lineno} in {frame.f_code.co_name}')
-        frame = frame.f_back
-    return "\n".join(reversed(lines))
+    def _snapshot(self, number: int, groups: Sequence[m.GroupState] = ()) -> m.Snapshot:
+        frame = progress.main_frame(self._main)
+        is_blocked = self._has_open_collective() or progress.is_in_distributed_call(frame)
+        return m.Snapshot(
+            round=number,
+            rank=self._config.rank,
+            state="running",
+            stack=frames.of_thread(frame),
+            entered=self._counts.entered,
+            completed=self._counts.completed,
+            groups=groups,
+            work=progress.work(),
+            moves=self._moves,
+            is_blocked=not self._client.has_ended and (is_blocked or meter.in_loader_since is not None),
+        )
+
+    def _send_last_counts(self) -> None:
+        with suppress(Exception):  # the program may have run out of memory
+            self._client.send(replace(self._snapshot(m.UNASKED), stack="", is_blocked=False))

@@ -1,15 +1,18 @@
-"""How far this rank's collectives have come: from torch's flight recorder, and from the counters of our own groups."""
+"""How far this rank has come. Its collectives show in torch's flight recorder, and in our own groups' counters."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from .. import torch_compat
-from ..protocol.messages import GroupState
+from ..protocol.messages import GroupState, Work
+from ..system import processes
 from ..system.ranges import fold
 from .patches import counters
+from .stdlib import time
+from .time_meter import meter
 
 _RECENT = 8
 _SAME_SIZE_EVERYWHERE = ("all_reduce", "broadcast", "reduce")
@@ -53,13 +56,29 @@ def counts() -> Counts:
 
 
 def mark() -> object:
-    """A value that changes whenever a collective completes, or a transfer is posted. Raises if it cannot be read."""
-    if not has_groups():
-        return None
-    now = counts()
-    # What the flight recorder does not follow counts once it is posted.
-    posted = sum(torch_compat.posted_operations(one) for one in torch_compat.groups() if not hasattr(one, "members"))
-    return now.completed, posted - now.enqueued, counters.seen.graph_replays
+    """A value that changes with each step, batch, completed collective or posted transfer. Raises if unreadable."""
+    seen = counters.seen
+    completed = transfers = 0
+    if has_groups():
+        now = counts()
+        # What the flight recorder does not follow counts once it is posted.
+        groups = (group for group in torch_compat.groups() if not hasattr(group, "members"))
+        completed, transfers = now.completed, sum(map(torch_compat.posted_operations, groups)) - now.enqueued
+    return completed, transfers, seen.graph_replays, seen.steps, seen.batches
+
+
+def work() -> Work:
+    seen, now = counters.seen, time.monotonic()
+    times = seen.step_times.copy()
+    return Work(
+        steps=seen.steps,
+        batches=seen.batches,
+        step_seconds=(times[-1] - times[0]) / (len(times) - 1) if len(times) > 1 else None,
+        seconds_since_step=now - times[-1] if times else None,
+        seconds=now - meter.started if meter.stage else 0,
+        data_seconds=meter.data_seconds(),
+        communication_seconds=meter.communication_seconds,
+    )
 
 
 @contextmanager
@@ -104,11 +123,39 @@ def group_states() -> list[GroupState]:
     return []
 
 
+def has_unfinished_operation(states: Sequence[GroupState]) -> bool:
+    """Whether a collective or a transfer is really open. `states` are what `group_states` has just given."""
+    with suppress(Exception):
+        # Only gloo's counters can be wrong, and these states leave out NCCL's transfers.
+        return any(state.is_waiting for state in states) or bool(torch_compat.nccl_backends())
+    return False
+
+
 def is_in_torch(frame: Any) -> bool:
     """Whether a thread whose innermost frame this is may be waiting for a collective."""
     module = frame.f_globals.get("__name__") or ""
     places = ("torch.distributed", "torch.autograd", "torch.nn.parallel", "torch._ops", "torch.cuda", "threading")
     return module.startswith((*places, __name__.partition(".")[0])) or "wait" in frame.f_code.co_names
+
+
+def is_in_distributed_call(frame: Any) -> bool:
+    """Whether the thread waits in a call that the counters may not show, such as gloo's `recv` or a group's start."""
+    return bool(_starting) or (frame is not None and frame.f_globals.get("__name__") == torch_compat.C10D)
+
+
+def is_communicating(now: Counts, frame: Any) -> bool:
+    """Whether this moment counts as communication. `frame` is the main thread's innermost one."""
+    if now.is_timed:
+        return now.gpu_waits
+    if frame is None or meter.in_loader_since:
+        return False
+    if is_in_distributed_call(frame):
+        return True
+    if now.entered <= now.completed or not is_in_torch(frame):
+        return False
+    # DDP reduces some buckets while `backward` computes the rest, and then waits in the same frame.
+    is_in_backward = frame.f_globals.get("__name__", "").startswith("torch.autograd")
+    return not (is_in_backward and processes.is_main_thread_running())
 
 
 def main_frame(thread: int) -> Any:

@@ -54,6 +54,8 @@ def main() -> None:
         from .preload import template
 
         config = template.serve(config, program, patches)
+    if config.options.independent:  # the supervisor puts the job's own number into this rank's messages
+        config = replace(config, rank=0, size=1)
     for fd in filter(None, (config.fds.store, config.fds.port_claim)):
         os.set_inheritable(fd, False)
     client = SupervisorClient(config)
@@ -122,7 +124,7 @@ def _follow_torch(config: m.BootConfig, plan: m.Plan, client: SupervisorClient, 
         after_import("torch", partial(gpu.select_when_started, plan.gpu_slot))
     lightning.install(config, leave_world)
     if config.watched:
-        monitor.prepare(config)
+        monitor.prepare()
     if options.dist_init or (config.tool and options.dist_init is None):
         import_torch("the process group")
         groups.default.start()

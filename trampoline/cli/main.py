@@ -36,6 +36,6 @@ def _status(words: list[str]) -> NoReturn:
 
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # as for `| head`
     given = parse_status(words)
-    text = status(given["job"], bool(given["json"]), bool(given["stacks"]))
+    text = status(given["job"], bool(given["json"]), bool(given["stacks"]), bool(given["all"]))
     sys.stdout.buffer.write(f"{text}\n".encode(errors="replace"))
     sys.exit(0)

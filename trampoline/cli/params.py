@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -9,11 +10,13 @@ import click
 from ..errors import LaunchError
 from ..launchers.table import ALIASES, LAUNCHERS
 from ..options import MAX_RANKS, Options
+from ..plan.decide import TRIAL, TRIALS
 from ..rendezvous import secret
 from . import values
 from .values import choice, count, seconds, several
 
 _TRUE, _FALSE = ("1", "true", "yes", "on", "y", "t"), ("0", "false", "no", "off", "n", "f")
+_SWEEP_LOGS = "trampoline-logs"
 _NUMBERS = ("n", values.NPROC.name, values.NNODES.name, "seconds")  # the names of those types
 
 
@@ -93,10 +96,14 @@ def wrapper() -> list[click.Parameter]:
         _flag("--grace", seconds(zero=True), "From a failure to the other ranks' SIGTERM."),
         _flag("--kill-after", seconds(zero=True), "From that SIGTERM to SIGKILL."),
         _flag("--node-timeout", seconds(), "A node that is silent this long is lost; 10 where the job can recover."),
-        _flag("--stall-timeout", seconds(zero=True), "End the job once no collective has completed for this long."),
+        _flag(
+            "--stall-warning", seconds(zero=True, off=True), "Say where the ranks are after this long without progress."
+        ),
+        _flag("--stall-timeout", seconds(zero=True, off=True), "End a job that has been stuck for this long."),
+        _flag("--independent", None, "Run a sweep: each task is a world of one, and its failure stops no other."),
         _flag("--signal-window", seconds(zero=True), "Limit on saving after a signal or a failure."),
-        _torchruns("--log-dir", values.PATH, "Give each rank its own output files in this directory."),
-        _flag("--report", values.PATH, "Write a JSON record of the run to this file."),
+        _torchruns("--log-dir", values.JOB_PATH, "Give each rank its own output files in this directory."),
+        _flag("--report", values.JOB_PATH, "Write a JSON record of the run to this file."),
         _flag("--bind", choice(("none", "cores", "gpu")), "none, cores, or gpu for the cores near the rank's GPU."),
         _torchruns("--virtual-local-rank", None, "Show each rank one GPU, and LOCAL_RANK=0."),
         _torchruns("--nproc-per-node", values.NPROC, "Start this many ranks in each task, as torchrun does."),
@@ -153,6 +160,7 @@ def status() -> list[click.Parameter]:
         click.Argument(["job"], required=False, type=values.TEXT),
         _flag("--json", None, "Print JSON."),
         _flag("--stacks", None, "Also print whole stacks."),
+        _flag("--all", None, "List your recent jobs, running or ended."),
     ]
 
 
@@ -188,6 +196,8 @@ def to_options(given: dict[str, Any]) -> tuple[Options, dict[str, Any]]:
         given["warnings"] += _misspelled(exported)
     own = {name: value for name in Options.__dataclass_fields__ if (value := given.pop(name, None)) not in (None, [])}
     options = Options(**own, typed=tuple(own))
+    if options.independent:
+        options = _for_a_sweep(options)
     if options.mpi_init is False and "mpi" in (options.backend, options.rdzv_backend):
         raise LaunchError("--no-mpi-init rules out --backend mpi and --rdzv-backend mpi.", "leave out one of them", 2)
     if options.watch is False and (options.stall_timeout or options.needs_supervisor):
@@ -201,11 +211,28 @@ def to_options(given: dict[str, Any]) -> tuple[Options, dict[str, Any]]:
     return options, given
 
 
+def _for_a_sweep(options: Options) -> Options:
+    """Each trial gets a log. Unless the user has said where output goes, it also stays on the console."""
+    conflicts = {
+        "--no-watch": options.watch is False,
+        "--max-restarts": options.max_restarts and not options.spare_nodes,
+        "--spare-nodes": options.spare_nodes,
+        "--nnodes with a range": options.min_nodes,
+        "--max-requeues": options.max_requeues,
+        "--rdzv-backend mpi": options.rdzv_backend == "mpi",
+    }
+    if flag := next((flag for flag, is_set in conflicts.items() if is_set), None):
+        raise LaunchError(f"--independent rules out {flag}.", "leave out one of them", 2)
+    if options.log_dir:
+        return options
+    return replace(options, log_dir=os.path.abspath(_SWEEP_LOGS), show_ranks=options.show_ranks or f"0-{MAX_RANKS - 1}")
+
+
 def _misspelled(exported: list[str]) -> list[str]:
     """A warning for each of these variables that no option reads."""
     flags = [flag for one in (*wrapper(), *tool(), *status(), *bench()) for flag in (*one.opts, *one.secondary_opts)]
     known = [_variable("TRAMPOLINE_", flag) for flag in flags if flag.startswith("--")]
-    known.append(secret.VARIABLE)
+    known += [secret.VARIABLE, TRIAL, TRIALS]
     if not (unknown := sorted(set(exported) - set(known))):
         return []
     from difflib import get_close_matches

@@ -18,7 +18,7 @@ _RUN = """Run COMMAND as the ranks of a job, with MPI and torch.distributed star
 \b
     srun trampoline -- python train.py
     trampoline --nproc-per-node 8 train.py
-    trampoline status          where is each rank of my job?
+    trampoline status          where is each rank of my job, or what became of it?
     srun trampoline check      is this cluster ready?
     srun trampoline bench      time the collectives
 
@@ -40,7 +40,7 @@ def parse(words: list[str]) -> tuple[Options, list[str], Tool | None]:
 
 
 def parse_status(words: list[str]) -> dict[str, Any]:
-    text = "Show where each rank of your running job is. With several jobs, list them, or take a job's id."
+    text = "Show where each rank of your running job is. With a job's id, also show what became of one that has ended."
     with _as_launch_errors():
         command = click.Command("status", _SETTINGS, params=params.status(), help=text)
         return command.make_context("trampoline status", words).params
@@ -87,6 +87,8 @@ def _parse_tool(name: str, words: list[str]) -> tuple[Options, list[str], Tool]:
     needs_short_timeout = name == "check" and given["timeout"] is None
     argv = torchrun.translate(given, [given.pop("python") or sys.executable, "-c", _RUN_TOOL], after_dashes=True)
     options, tool = params.to_options(given)
+    if options.independent:
+        raise LaunchError(f"{name} needs its ranks to form one world.", "leave out --independent", 2)
     if name == "bench" and tool["begin_size"] > (tool["end_size"] or tool["begin_size"]):
         raise LaunchError("the first size (--b) is larger than the last (--e).", "swap them", 2)
     if needs_short_timeout:

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from ..launchers import job_names
 from ..options import MAX_NPROC, MAX_RANKS
 from ..system.signals import SCHEDULER_SIGNALS
 
@@ -37,11 +38,15 @@ class Value(click.ParamType):  # type: ignore[type-arg, unused-ignore]
             self.fail(f"{value[:80]!r} is not {error}.", param, ctx)
 
 
-def seconds(zero: bool = False) -> Value:
+def seconds(zero: bool = False, off: bool = False) -> Value:
+    """With `off`, the words for no limit at all stand for 0."""
+
     def read(text: str) -> float:
+        if off and text.lower() in ("off", "never", "none", "no", "false"):
+            return 0
         value = _duration(re.sub(r"(?<!\d)\s+|\s+(?!\d)", "", text.lower()))
         if value is None or not (zero or value) or value > MAX_SECONDS:
-            examples = "90, 5m, 1h30m or 1:30:00"
+            examples = "90, 5m, 1h30m or 1:30:00" + (", or off" if off else "")
             raise ValueError(f"a time {'from' if zero else 'above'} 0, up to {MAX_SECONDS} s, such as {examples}")
         return value
 
@@ -178,6 +183,7 @@ RANKS = Value("ranks", _ranks)
 TEXT = Value("text", str)
 PREFIX = Value("text", str, keeps_space=True)
 PATH = Value("path", lambda text: os.path.abspath(os.path.expanduser(text)))
+JOB_PATH = Value("path", lambda text: PATH.read(job_names.expand(text, os.environ)))
 SIZE = Value("size", _size)
 PAIRS = Value("key=value,...", _pairs)
 MODULE = Value("module", _matching(r"(?!\d)\w+(\.\w+)*", "the name of a module, such as package.plugin"))

@@ -1,5 +1,6 @@
 """What the coordinator has heard from the ranks of one attempt. There is no I/O here."""
 
+import time
 from collections import Counter
 from collections.abc import Mapping
 
@@ -16,6 +17,7 @@ class Attempt:
         self.assignments = {member: task for member, task in assignments.items() if not task.is_standby}
         self.ranks: list[RankRecord] = records_for(assignments.values())
         self.groups = GroupRoll(len(self.ranks))
+        self._began = time.monotonic()
         self._blamed: int | None = None
         self._loaded: Counter[str] = Counter()  # how many ranks have each library
         self._inits: dict[int, m.Initializing] = {}  # by rank
@@ -38,6 +40,8 @@ class Attempt:
                 self._loaded[library] += 1
                 if self._loaded[library] == len(self.ranks):
                     return summary.version_warning(self.ranks, library)
+            case m.Snapshot(_, rank):
+                self.ranks[rank].snapshot = message
             case m.Overdue(rank, groups):
                 self.ranks[rank].groups = groups
             case m.Initialized(rank):
@@ -75,6 +79,7 @@ class Attempt:
         record = self.ranks[ended.rank]
         record.groups = ended.groups or record.groups
         record.seconds = ended.seconds or record.seconds
-        record.stderr = ended.stderr
+        record.stderr, record.log = ended.stderr, ended.log
+        record.run_seconds = record.run_seconds or time.monotonic() - self._began
         if ended.rank != self._blamed:
             record.end = ended.end

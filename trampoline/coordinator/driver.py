@@ -1,11 +1,12 @@
 """The coordinator after the rendezvous. It feeds the tasks' messages to recovery.py, and carries out its actions."""
 
+import signal
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
-from ..diagnosis import blame, init_check, stacks, summary
-from ..diagnosis.records import Failure
+from ..diagnosis import blame, init_check, stacks, stalls, summary
+from ..diagnosis.records import Failure, RankRecord, latest_snapshots
 from ..errors import LaunchError, log
 from ..options import Options
 from ..protocol import messages as m
@@ -15,9 +16,11 @@ from ..system import network
 from ..system.commands import Commands
 from ..system.loop import Alarm, Loop
 from ..system.ranges import fold_hosts
-from . import recovery, state
+from ..system.signals import ENDING_SIGNALS, signal_name
+from . import console, recovery, state
 from .attempt import Attempt
 from .membership import Assignments
+from .progress_watch import ProgressWatch
 from .report import Report
 from .server import Server
 from .status_server import StatusServer
@@ -55,6 +58,7 @@ class Coordinator:
         self._shows_stacks_until = 0.0
         self._is_silent = False  # somebody else prints the summary
         self._is_cut_off = False
+        self._is_waiting_for_signals = False
         self._silent_nodes: dict[str, str] = {}  # those that have been given up, with their addresses
         self._quiet_until: dict[str, float] = {}  # by node: no second warning before this
 
@@ -82,6 +86,12 @@ class Coordinator:
             AllocationWatch(self._loop, commands, options, partial(self._step, self._own)).ask()
         if is_watched:
             self._status.open(assignments[self._own])
+            console.find_files(commands, self._report.console_files.extend)
+            self._report.keep_record()
+            self._save_record()
+            ProgressWatch(
+                self._loop, options, self._survey, self._running_ranks, self._stalled, self._save_record
+            ).start()
 
     def _follow_task(self, member: int, connection: Connection) -> None:
         self._connections[member] = connection
@@ -111,7 +121,10 @@ class Coordinator:
                 self._log_once(text)
             case m.StacksWanted():
                 self._show_stacks()
+            case m.StoppedAtWork():
+                self._explain_stop_at_work()
             case m.Snapshot():
+                self._attempt.note(message)
                 self._survey.received(message)
             case m.PhaseChanged() | m.Overdue() | m.Loaded():
                 self._log_once(self._attempt.note(message))
@@ -141,6 +154,8 @@ class Coordinator:
         self._step(member, message)
         if isinstance(message, m.RankEnded):
             self._follow_groups(message)
+        elif isinstance(message, m.Signalled) and message.name in map(signal_name, ENDING_SIGNALS):
+            self._ending_signal_came(message.name)
 
     def _follow_groups(self, message: m.Message) -> None:
         for answer in self._attempt.groups.take(message):
@@ -158,6 +173,45 @@ class Coordinator:
         """Fails the job for what a rank is doing, although that rank has not ended."""
         end = m.End("problem", error.status, str(error))
         self._task_changed(self._attempt.member_of(rank), m.RankEnded(rank, end))
+
+    # Stillness.
+
+    def _running_ranks(self) -> Sequence[RankRecord]:
+        """Empty unless an attempt is under way, and is not being stopped."""
+        is_running = self._recovery.phase is recovery.Phase.RUNNING and not self._job.is_stopping
+        return self._attempt.ranks if is_running else ()
+
+    def _stalled(self, snapshots: Snapshots) -> None:
+        self._snapshots = snapshots
+        self._step(self._own, state.Stalled())
+
+    def _ending_signal_came(self, name: str) -> None:
+        """Ranks that hang in a collective never run their handler, so the job may be killed whole before long."""
+        check = partial(self._explain_hang, self._attempt, f"{name} came", 128 + signal.Signals[name])
+        if self._job.is_signalled:
+            check()
+        elif not self._is_waiting_for_signals:  # a lost node's task never reports its own
+            self._is_waiting_for_signals = True
+            self._loop.after(state.SIGNAL_SPREAD / 2, check)
+
+    def _explain_hang(self, attempt: Attempt, ending: str, status: int) -> None:
+        """Says where the ranks were, if the job had long been still when it was ended from outside."""
+        report, self._is_waiting_for_signals = self._report, False
+        if attempt is not self._attempt or report.hang or report.failure:
+            return
+        ended_well = {record.rank for record in attempt.ranks if record.end == m.End("exit")}
+        snapshots = {rank: one for rank, one in latest_snapshots(attempt.ranks).items() if rank not in ended_well}
+        if stalls.is_hung(snapshots.values()):
+            report.hang = summary.hung(attempt.ranks, snapshots, ending, status)
+            self._say(report.hang.summary)
+            report.save("signalled")
+            report.save_record("signalled", status)
+
+    def _explain_stop_at_work(self) -> None:
+        cause, text = self._job.cause, summary.stopped_at_work(self._options)
+        if cause and cause.suspect and not self._options.has_attempts and text not in self._notices:
+            self._notices.add(text)
+            self._report.add_to_summary(text)
 
     # Lost tasks.
 
@@ -262,6 +316,14 @@ class Coordinator:
             self._report.note_work_stopped()
         if (job.cause and not before.cause) or (job.has_answered_signal and not before.has_answered_signal):
             self._report.save(self._outcome())
+            if job.cause and not self._options.has_attempts:  # mpirun may not leave the job its grace
+                self._save_record()
+
+    def _save_record(self) -> None:
+        if self._recovery.phase is not recovery.Phase.OVER:
+            has_failed = self._report.failure and not self._options.has_attempts
+            outcome = "signalled" if self._report.hang and self._job.signalled else "running"
+            self._report.save_record("failed" if has_failed else outcome, self._recovery.status)
 
     def _act(self, action: recovery.Action) -> None:
         match action:
@@ -282,7 +344,7 @@ class Coordinator:
                     self._connections[member].send(assignment)
                 self._follow_attempt(assignments)
             case recovery.EndAttempt(reason):
-                self._report.end_attempt(reason)
+                self._end_attempt(reason)
             case recovery.FailStart(text, _) if self._report.failure:
                 log(text)
             case recovery.FailStart(text, host):
@@ -291,6 +353,17 @@ class Coordinator:
                 self._resign(status)
             case recovery.Finish():
                 self._finish(action)
+
+    def _end_attempt(self, reason: str) -> None:
+        report, ranks = self._report, self._attempt.ranks
+        if reason in ("signalled", "time-limit"):
+            ending = f"{report.signals[-1]} came" if reason == "signalled" and report.signals else "its time ran out"
+            self._explain_hang(self._attempt, ending, self._recovery.status)
+        if (trial := self._job.first_failed_trial) and not report.failure:
+            report.fail(summary.rank_failed(trial.rank, ranks, {}, self._options, 0, False), is_printed=False)
+        elif report.failure and "failed first" in report.failure.summary and summary.have_all_raised(ranks):
+            report.add_to_summary(f"by now, all {len(ranks)} ranks raised that exception.")
+        report.end_attempt(reason)
 
     def _announce(self, what: recovery.Summarize) -> None:
         cause = what.cause
@@ -318,14 +391,17 @@ class Coordinator:
             return summary.stalled(ranks, self._snapshots, options, cause.status)
         return summary.late_start(ranks, options, cause.status)
 
-    def _culprit(self, suspect: state.Suspect) -> int:
+    def _culprit(self, suspect: state.Suspect) -> int | None:
         """The task that a failure is blamed on. After a timeout, it is that of the rank which never came."""
+        if summary.have_all_raised(self._attempt.ranks):
+            return None
         blamed = blame.timeout(suspect.rank, self._attempt.ranks, self._snapshots) if suspect.end.timed_out else None
         return self._attempt.member_of(blamed.rank) if blamed else suspect.member
 
     # The end.
 
     def _resign(self, status: int) -> None:
+        self._report.save_record(self._outcome(), status, final=True)
         self._status.close()
         self._server.hang_up()
         self._report.save(self._outcome())
@@ -335,12 +411,18 @@ class Coordinator:
         self._send(m.Release(status), [self._own])
 
     def _finish(self, finish: recovery.Finish) -> None:
-        self._status.close()
+        report = self._report
         self._server.close()
-        self._report.name_straggler()
-        self._loop.after(_DRAIN if self._job.cause else 0, partial(self._release, finish))
-        self._report.note_requeued(bool(finish.requeue_cause))
-        self._report.save(self._outcome(), final=True)
+        self._loop.after(_DRAIN if report.failure else 0, partial(self._release, finish))
+        if self._options.independent and report.ranks:
+            from ..diagnosis import sweep
+
+            self._say(sweep.table(report.ranks, report.log_directory or ""))
+        self._say("\n".join(report.closing_remarks()))
+        report.note_requeued(bool(finish.requeue_cause))
+        report.save(self._outcome(), final=True)
+        report.save_record(self._outcome(), finish.status, final=True)
+        self._status.close()  # last, or else `status` would take the job for killed in between
 
     def _release(self, finish: recovery.Finish) -> None:
         """Lets all tasks exit. Slurm must hear from the job before that, while srun still holds up the batch script."""
@@ -353,7 +435,11 @@ class Coordinator:
 
         requeues = self._membership.own.request.requeues
         order = requeue.Order(requeues, self._options.max_requeues, finish.requeue_cause, finish.excluded)
-        return requeue.requeue(order, self._report.amend_requeued)
+        if requeue.requeue(order, self._report.amend_requeued):
+            return True
+        self._report.note_requeued(False)
+        self._report.save_record(self._outcome(), finish.status, final=True)
+        return False
 
     def _deal_with_silent_nodes(self, status: int) -> None:
         """srun waits for their tasks. Cancelling the step ends that wait, but also turns a success into status 137."""
@@ -388,6 +474,13 @@ class Coordinator:
         if self._loop.now >= self._shows_stacks_until:
             self._shows_stacks_until = float("inf")
             self._survey.take(self._attempt.ranks, _STACKS_WAIT, show)
+
+    def _say(self, text: str) -> None:
+        """Prints what may come after the scheduler has ended the job."""
+        if text and "SIGTERM" in self._report.signals:
+            console.log_after_sigterm(text)
+        elif text:
+            log(text)
 
     def _log_once(self, text: str) -> None:
         if text and text not in self._notices:

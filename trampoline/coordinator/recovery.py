@@ -123,10 +123,12 @@ Action = state.Action | Summarize | BeginAttempt | EndAttempt | FailStart | Resi
 class Recovery:
     """Takes every event of the job, and passes on to state.py those that concern the attempt.
 
-    `culprit` gives the task that a root cause is blamed on.
+    `culprit` gives the task that a root cause is blamed on, or None if it is the program's own fault.
     """
 
-    def __init__(self, options: Options, membership: Membership, culprit: Callable[[state.Suspect], int]) -> None:
+    def __init__(
+        self, options: Options, membership: Membership, culprit: Callable[[state.Suspect], int | None]
+    ) -> None:
         self.job = state.start(options, (), attempt=-1, start_by=math.inf)  # the latest attempt; at first an empty one
         self.phase = Phase.PREPARING
         self.bad_nodes: dict[str, str] = {}  # each node that has been lost or put aside, with the reason
@@ -237,8 +239,10 @@ class Recovery:
         cause, outlook = announce.cause, []
         self._is_final = True
         if self._options.has_attempts and not self._is_warned(now):
-            if cause.suspect and not cause.suspect.end.secondary and not self._failed_nodes:
-                outlook += self._blame(self._culprit(cause.suspect), cause.suspect.end)
+            suspect = cause.suspect
+            culprit = self._culprit(suspect) if suspect and not (suspect.end.secondary or self._failed_nodes) else None
+            if suspect and culprit is not None:
+                outlook += self._blame(culprit, suspect.end)
             obstacle = self._obstacle(now)
             self._is_final = bool(obstacle)
             count = f"restart {self._membership.restarts + 1} of {self._options.max_restarts}"
@@ -463,6 +467,8 @@ class Recovery:
             return "time-limit" if self._limit and now >= self._limit.warn_at else "signalled"
         if cause:
             return "node-lost" if self._failed_nodes.keys() - self._unhealthy else "failed"
+        if self.job.first_failed_trial:
+            return "failed"
         return self._planned_end or ("signalled" if self.job.has_answered_signal else "finished")
 
     def _prepare(self, phase: Phase) -> list[Action]:

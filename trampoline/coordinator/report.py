@@ -1,27 +1,32 @@
-"""The job's record: what `--report` writes, and what `status` shows."""
+"""The facts of a run: what `--report` writes, and what the job's record holds."""
 
 import json
 import os
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any
 
-from ..diagnosis import straggler
-from ..diagnosis.records import AttemptRecord, Failure, RankRecord
+from ..diagnosis import pace, places, straggler
+from ..diagnosis.records import AttemptRecord, Failure, RankRecord, latest_snapshots
 from ..errors import LaunchError, log
 from ..launchers.identity import Identity
+from ..launchers.job_names import job_names
+from ..options import Options
 from ..protocol.messages import JobInfo, TaskAssignment
 from ..system.files import read_text, write_atomically
 
+if TYPE_CHECKING:  # only the coordinator's task pays for this import
+    from .job_records import RecordWriter
+
 REPORT_VERSION = 1
 
-_KEPT_OF_A_RUN = ("run", "started", "seconds", "outcome", "requeued", "bad_nodes", "attempts")
+KEPT_OF_A_RUN = ("run", "started", "seconds", "outcome", "requeued", "bad_nodes", "attempts")
 
 
 class Report:
-    """Collects the facts of a run, prints its failures, and saves both to `path` if there is one.
+    """Collects the facts of a run, prints its failures, and saves both: to --report, and as the job's record.
 
     `as_json` is for `check --json`, which owes its reader an object also when start-up fails. `error_file` is where
     whoever started torchrun expects the root cause.
@@ -32,7 +37,7 @@ class Report:
         identity: Identity,
         program: str,
         started: float,
-        path: str | None,
+        options: Options,
         as_json: bool = False,
         error_file: str | None = None,
     ) -> None:
@@ -44,8 +49,13 @@ class Report:
         self.restarts = 0
         self.ranks: list[RankRecord] = []  # of the latest attempt
         self.failure: Failure | None = None  # likewise
+        self.hang: Failure | None = None  # the job was still when it was ended from outside
+        self.signals: list[str] = []
+        self.console_files: list[str] = []
+        self._record: RecordWriter | None = None
         self._launcher = identity.launcher
-        self._path = path
+        self._options = options
+        self._path = options.report
         self._is_json_owed = as_json
         self._error_file = error_file
         self._attempts: list[AttemptRecord] = []
@@ -54,8 +64,23 @@ class Report:
         self._requeues = 0
         self._is_requeued = False
         self._bad_nodes: Mapping[str, str] = {}
-        self._signals: list[str] = []
         self._straggler: straggler.Straggler | None = None
+
+    @property
+    def names(self) -> list[str]:
+        """What a user may call this job, the most exact first."""
+        return [name for name in (self.step, *job_names(os.environ), self.run) if name]
+
+    @property
+    def log_directory(self) -> str | None:
+        """Where the ranks' own logs of this run are."""
+        return os.path.join(self._options.log_dir, self.run) if self._options.log_dir and self.run else None
+
+    def keep_record(self) -> None:
+        """For a watched job. The file is not named after the run, which another coordinator may take over."""
+        from .job_records import RecordWriter
+
+        self._record = RecordWriter(f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}")
 
     def begin_run(self, job: JobInfo, bad_nodes: Mapping[str, str]) -> None:
         """Takes over what the job's earlier runs have written. The caller keeps `bad_nodes` up to date."""
@@ -63,20 +88,15 @@ class Report:
         earlier = self._read() if job.requeues or job.attempt else {}
         with suppress(LookupError, TypeError):
             if earlier["run"] == job.run or (self._job_id and earlier["job"] == self._job_id):
-                self._earlier_runs = [*earlier["earlier_runs"], {name: earlier[name] for name in _KEPT_OF_A_RUN}]
+                self._earlier_runs = [*earlier["earlier_runs"], {name: earlier[name] for name in KEPT_OF_A_RUN}]
 
     def begin_attempt(self, tasks: Collection[TaskAssignment], ranks: list[RankRecord]) -> None:
         job = next(iter(tasks)).job
         nodes = list(dict.fromkeys(task.node for task in tasks if not task.is_standby))
         spares = dict.fromkeys(task.node for task in tasks if task.is_standby and task.node not in self._bad_nodes)
         self._attempts.append(AttemptRecord(time.time(), nodes, list(spares)))
-        self.run, self.size, self.restarts, self.ranks, self.failure = (
-            job.run,
-            job.world_size,
-            job.restarts,
-            ranks,
-            None,
-        )
+        self.run, self.size, self.restarts, self.ranks = job.run, job.world_size, job.restarts, ranks
+        self.failure = self.hang = None
 
     def note_work_begun(self) -> None:
         """All ranks have reached the program, which ends the time that the attempt before has lost."""
@@ -100,15 +120,24 @@ class Report:
         self._is_requeued = is_requeued
 
     def note_signal(self, name: str) -> None:
-        if name not in self._signals:
-            self._signals.append(name)
+        if name not in self.signals:
+            self.signals.append(name)
 
-    def name_straggler(self) -> None:
-        """Prints and records the rank that has kept the others waiting, if there is one."""
+    def closing_remarks(self) -> list[str]:
+        """The lines on what has slowed the job down: a straggler, which is recorded too, and its loaders."""
         waits = {record.rank: record.waits for record in self.ranks if record.waits}
         self._straggler = straggler.find(waits, [record.host for record in self.ranks])
-        if self._straggler:
-            log(str(self._straggler))
+        data = "" if self.hang or self.failure else pace.data_remark(pace.of(latest_snapshots(self.ranks).values()))
+        return [line for line in (str(self._straggler or ""), data) if line]
+
+    def add_to_summary(self, text: str) -> None:
+        """Prints what has shown only after the summary, and adds it to that."""
+        log(text)
+        if self.failure:
+            longer = replace(self.failure, summary=f"{self.failure.summary}\n{text}")
+            if self._attempts[-1].failure is self.failure:
+                self._attempts[-1].failure = longer
+            self.failure = longer
 
     def fail(self, failure: Failure, is_printed: bool = True) -> None:
         """Records this attempt's failure, and prints its summary."""
@@ -126,6 +155,10 @@ class Report:
     def fail_rendezvous(self, error: LaunchError) -> None:
         self.fail(Failure("start-up", None, None, error.status, str(error)))
         self.save("failed", final=True)
+        options = self._options
+        if (self.size > 1 or options.needs_supervisor) and options.watch is not False and not options.dry_run:
+            self.keep_record()
+            self.save_record("failed", error.status, final=True)
 
     def amend(self, failure: Failure) -> None:
         """Adds a failure to the file of a coordinator that is gone."""
@@ -172,9 +205,44 @@ class Report:
             log(f"warning: cannot write the report {self._path} ({error.strerror}).")
             self._path = None
 
+    def save_record(self, outcome: str, status: int, final: bool = False) -> None:
+        """Replaces the job's record with the facts so far. Of a large job's ranks, those in rare places are kept."""
+        if not self._record:
+            return
+        from .job_records import MAX_RANKS
+
+        grouped = places.group(map(places.last, self.ranks), also_by=lambda record: places.result(record.end))
+        kept = sorted([one.record for place in grouped for one in place][:MAX_RANKS], key=lambda record: record.rank)
+        fields = self._fields(outcome, kept)
+        head = {
+            "names": self.names or [time.strftime("%Y%m%d-%H%M%S", time.localtime(self.started))],
+            "program": self.program,
+            "host": os.uname().nodename,
+            "start_time": self.started,
+            "is_final": final,
+            "cause": fields["failure"]["summary"].partition("\n")[0] if fields["failure"] else "",
+            **{name: fields[name] for name in ("run", "world_size", "seconds", "outcome", "requeues", "requeued")},
+        }
+        more = {
+            "status": status if final else None,
+            "nodes": places.short_hosts(record.host for record in self.ranks),
+            "attempt_count": len(fields["attempts"]),
+            "logs": [path for path in (self.log_directory, *self.console_files) if path],
+            "places": [_place_fields(place) for place in grouped],
+            "is_shortened": len(kept) < len(self.ranks),
+        }
+        self._record.save(head, fields | more)
+
     def _as_json(self, outcome: str) -> str:
+        return json.dumps(self._fields(outcome, self.ranks), indent=1) + "\n"
+
+    def _fields(self, outcome: str, ranks: Iterable[RankRecord]) -> dict[str, Any]:
+        failure = self.failure or (self.hang if outcome == "signalled" else None)
         never_begun = AttemptRecord(self.started, [], [], self.failure, "failed" if self.failure else None)
-        fields = {
+        snapshots = latest_snapshots(self.ranks).values()
+        speed = pace.of(snapshots)
+        peaks = [*(one.peak_memory_bytes or 0 for one in self.ranks), *(one.peak_memory_bytes for one in snapshots)]
+        return {
             "version": REPORT_VERSION,
             "run": self.run,
             "launcher": self._launcher,
@@ -182,8 +250,11 @@ class Report:
             "started": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self.started)),
             "seconds": time.time() - self.started,
             "outcome": outcome,
-            "signals": self._signals,
-            "failure": self.failure and asdict(self.failure),
+            "signals": self.signals,
+            "failure": failure and asdict(failure),
+            "steps": speed.steps,
+            "time_shares": speed.time_shares,
+            "peak_memory_bytes": max(peaks, default=0) or None,
             "straggler": self._straggler and asdict(self._straggler),
             "job": self._job_id,
             "requeues": self._requeues,
@@ -191,23 +262,37 @@ class Report:
             "bad_nodes": self._bad_nodes,
             "attempts": [_attempt_fields(one) for one in self._attempts or [never_begun]],
             "earlier_runs": self._earlier_runs,
-            "ranks": [
-                {
-                    "rank": record.rank,
-                    "host": record.host,
-                    "local_rank": record.local_rank,
-                    "node_rank": record.node_rank,
-                    "address": record.address,
-                    "versions": record.versions,
-                    "phases": record.seconds,
-                    "end": record.end and record.end.kind,
-                    "status": record.end.status if record.end and record.end.kind != "unwatched" else None,
-                    "peak_memory_bytes": record.peak_memory_bytes,
-                }
-                for record in self.ranks
-            ],
+            "ranks": [_rank_fields(record) for record in ranks],
         }
-        return json.dumps(fields, indent=1) + "\n"
+
+
+def _rank_fields(record: RankRecord) -> dict[str, object]:
+    return {
+        "rank": record.rank,
+        "host": record.host,
+        "local_rank": record.local_rank,
+        "node_rank": record.node_rank,
+        "address": record.address,
+        "versions": record.versions,
+        "phases": record.seconds,
+        "end": record.end and record.end.kind,
+        "status": record.end.status if record.end and record.end.kind != "unwatched" else None,
+        "peak_memory_bytes": record.peak_memory_bytes,
+        "steps": record.snapshot and record.snapshot.work.steps,
+        "where": places.last(record).where,
+    }
+
+
+def _place_fields(place: places.Place) -> dict[str, str]:
+    """One line of the table that `status` shows for an ended job."""
+    return {
+        "ranks": places.ranks(place),
+        "nodes": places.nodes(place),
+        "steps": places.span(one.snapshot.work.steps for one in place if one.snapshot),
+        "end": "/".join(sorted({places.result(one.record.end) for one in place})[:3]),
+        "where": place[0].where,
+        "stack": place[0].stack,
+    }
 
 
 def _attempt_fields(attempt: AttemptRecord) -> dict[str, object]:

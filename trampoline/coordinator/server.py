@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from ..errors import Aborted, LaunchError, log
+from ..launchers.job_names import run_suffix
 from ..options import Options
 from ..protocol import handshake
 from ..protocol import messages as m
@@ -60,7 +61,7 @@ class Server:
         self._aborted = 0  # how many tasks have been told of that error
         self._last_call_at: float | None = None
         self._is_closed = False
-        run = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
+        run = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}{run_suffix(os.environ)}"
         self.membership = Membership(replace(own, address=network.LOOPBACK), options, run)
         self.channels: dict[int, Channel] = {}  # by member, once all have come
         self.assignments: Assignments = {}  # the first of each member

@@ -71,7 +71,6 @@ class Job:
     alive: MemberSet  # some rank of theirs has not exited
     starting: MemberSet
     begun: MemberSet = MemberSet()  # they have this attempt's assignment
-    idle: MemberSet = MemberSet()
     finalizing: MemberSet = MemberSet()
     phase: Phase = Phase.STARTING
 
@@ -90,6 +89,10 @@ class Job:
     has_stacks: bool = False  # the ranks have been asked where they are, after a collective timed out
     cause: RootCause | None = None
 
+    # Under --independent.
+    first_failed_trial: Suspect | None = None
+    signalled_status: int = 0  # of the first trial that a signal from outside has ended
+
     # The stop.
     saving_relayed_at: float = -math.inf
     has_explained_wait: bool = False
@@ -98,11 +101,13 @@ class Job:
     @property
     def status(self) -> int:
         """The job's exit status so far."""
+        if self.first_failed_trial:
+            return self.first_failed_trial.end.status
         if self.cause:
             return self.cause.status
         if self.first_signal_exit:
             return self.first_signal_exit.end.status
-        return INTERRUPTED_STATUS if self.is_interrupted else 0
+        return INTERRUPTED_STATUS if self.is_interrupted else self.signalled_status
 
     @property
     def is_stopping(self) -> bool:
@@ -113,6 +118,11 @@ class Job:
     def is_signalled(self) -> bool:
         """Whether a signal has come from the scheduler, which sends it to every task."""
         return bool(self.signalled) and self.alive <= self.signalled and self.suspected <= self.signalled
+
+    @property
+    def has_other_failure(self) -> bool:
+        """Whether the ranks have ended in more than one way."""
+        return self.has_clean_exit or len(self.suspects) > 1
 
     def is_alive(self, member: int) -> bool:
         return member in self.alive
@@ -133,6 +143,11 @@ class Tick:
 @dataclass(frozen=True)
 class StacksCollected:
     """The answer to CollectStacks."""
+
+
+@dataclass(frozen=True)
+class Stalled:
+    """The ranks' snapshots show that the job has been stuck for --stall-timeout."""
 
 
 @dataclass(frozen=True)
@@ -167,7 +182,7 @@ class CollectStacks:
     """Ask every rank where it is."""
 
 
-Event = m.Message | Tick | StacksCollected | Interrupt
+Event = m.Message | Tick | StacksCollected | Stalled | Interrupt
 Action = Send | Announce | Log | CollectStacks
 Transition = tuple[Job, list[Action]]
 
@@ -175,7 +190,8 @@ Transition = tuple[Job, list[Action]]
 def start(options: Options, members: Iterable[int], attempt: int, start_by: float) -> Job:
     """The state in which an attempt begins. All its ranks must have reached the program at `start_by`."""
     everyone = MemberSet.of(members)
-    return Job(options, attempt, start_by, everyone, alive=everyone, starting=everyone)
+    starting = MemberSet() if options.independent else everyone  # no trial waits for another
+    return Job(options, attempt, start_by, everyone, alive=everyone, starting=starting)
 
 
 def step(job: Job, member: int, event: Event, now: float) -> Transition:
@@ -185,7 +201,7 @@ def step(job: Job, member: int, event: Event, now: float) -> Transition:
     if job.signalled and now >= job.window_end and not job.first_signal_exit:
         job = replace(job, signalled=MemberSet(), has_answered_signal=False)  # the job has survived the signal
     job, actions = _apply(job, member, event, now)
-    for rule in (_judge_suspects, _check_deadlines, _check_stall, _check_finalize, _check_done):
+    for rule in (_judge_suspects, _check_deadlines, _check_finalize, _check_done):
         job, more = rule(job, now)
         actions += more
     return job, actions
@@ -213,14 +229,12 @@ def _apply(job: Job, member: int, event: Event, now: float) -> Transition:
             job = replace(job, starting=job.starting.minus(member))
         case m.Signalled() if not job.first_signal_exit:
             job = replace(job, signalled=job.signalled.plus(member), window_end=now + job.options.signal_window)
+        case m.RankEnded(rank, end) if end.status and job.options.independent:
+            job = _note_failed_trial(job, Suspect(member, rank, end, now))
         case m.RankEnded(rank, end) if end.status and not job.is_stopping:
             job = _add_suspect(job, Suspect(member, rank, end, now))
         case m.RankEnded(_, end) if end.kind == "exit":
             job = _note_clean_exit(job, member)
-        case m.Idle(True):
-            job = replace(job, idle=job.idle.plus(member))
-        case m.Idle(False):
-            job = replace(job, idle=job.idle.minus(member))
         case m.Finalizing():
             job = replace(job, finalizing=job.finalizing.plus(member))
         case m.SkippedFinalize():
@@ -236,8 +250,8 @@ def _apply(job: Job, member: int, event: Event, now: float) -> Transition:
             return job, [Send(m.Stop(job.status, 0))]
         case StacksCollected():
             job = replace(job, is_collecting_stacks=False, has_stacks=bool(job.suspects))
-            if _is_stalled(job):
-                return _fail(job, RootCause("stall", STALL_STATUS), now)
+        case Stalled() if job.phase is Phase.RUNNING and job.alive and not job.suspects:
+            return _fail(job, RootCause("stall", job.status or STALL_STATUS), now)
     return job, []
 
 
@@ -245,6 +259,15 @@ def _note_clean_exit(job: Job, member: int) -> Job:
     if member in job.signalled and not job.has_answered_signal:
         job = replace(job, has_answered_signal=True)
     return job if job.has_clean_exit else replace(job, has_clean_exit=True)
+
+
+def _note_failed_trial(job: Job, trial: Suspect) -> Job:
+    """Under --independent, it stops no other rank."""
+    if job.is_stopping:
+        return job
+    if trial.member in job.signalled and _may_answer_signal(trial.end):
+        return replace(job, has_answered_signal=True, signalled_status=job.signalled_status or trial.end.status)
+    return replace(job, first_failed_trial=job.first_failed_trial or trial)
 
 
 # The root cause.
@@ -287,6 +310,8 @@ def _judged_at(job: Job, suspect: Suspect) -> float:
         return suspect.time + max(_SECONDARY_DEBOUNCE, job.options.grace)
     if _may_answer_signal(end) and suspect.member in job.signalled:
         return suspect.time + SIGNAL_SPREAD
+    if end.kind == "exception" and end.is_early and job.alive and not job.has_other_failure:
+        return suspect.time + _SECONDARY_DEBOUNCE  # all ranks may be on their way to the same mistake
     has_crashed = end.kind == "signal" and not _may_answer_signal(end)
     return suspect.time if has_crashed else suspect.time + _DEBOUNCE
 
@@ -298,7 +323,8 @@ def _judge_suspects(job: Job, now: float) -> Transition:
     if not any(now >= _judged_at(job, suspect) for suspect in job.suspects):
         return job, []
     suspect = min(job.suspects, key=_priority)
-    if suspect.end.timed_out and job.alive and not job.has_stacks:  # the rank that never came is to blame
+    # The rank that never came is to blame for a timeout. And behind a script's exit, there may be one.
+    if (suspect.end.timed_out or suspect.end.is_scripts) and job.alive and not job.has_stacks:
         return _collect_stacks(job)
     return _blame(job, suspect, now)
 
@@ -327,14 +353,6 @@ def _check_deadlines(job: Job, now: float) -> Transition:
     return job, []
 
 
-def _is_stalled(job: Job) -> bool:
-    return job.phase is Phase.RUNNING and bool(job.alive) and job.alive <= job.idle and not job.suspects
-
-
-def _check_stall(job: Job, now: float) -> Transition:
-    return _collect_stacks(job) if _is_stalled(job) else (job, [])
-
-
 def _collect_stacks(job: Job) -> Transition:
     """Asks where the ranks are before any is stopped, unless that is under way."""
     if job.is_collecting_stacks:
@@ -352,8 +370,8 @@ def _blame(job: Job, suspect: Suspect, now: float) -> Transition:
 def _fail(job: Job, cause: RootCause, now: float) -> Transition:
     """Announces the root cause, and has all tasks stop their ranks."""
     delay = job.options.grace
-    if cause.suspect and cause.suspect.end.secondary:  # the wait for a better cause was part of the grace
-        delay = max(0, delay - (now - cause.suspect.time))
+    if cause.suspect and (cause.suspect.end.secondary or cause.suspect.end.is_early):
+        delay = max(0, delay - (now - cause.suspect.time))  # the wait for a better cause was part of the grace
     if cause.kind == "lost":  # so was the node's silence, and no error will come that a rank could answer with a save
         delay = max(0, delay - job.options.node_timeout)
     if job.first_signal_exit:  # the others may still be saving

@@ -22,7 +22,6 @@ from .survey import Snapshots, Survey
 
 _WAIT = 1.5  # seconds for the ranks' answers
 _MAX_STRANGERS = 64
-_JOB_IDS = ("SLURM_JOB_ID", "FLUX_JOB_ID", "PBS_JOBID", "LSB_JOBID")
 
 
 class StatusServer:
@@ -36,7 +35,7 @@ class StatusServer:
 
     def open(self, own: m.TaskAssignment) -> None:
         """Listens, and writes the file. A job whose home cannot be written runs all the same."""
-        names, report = self._names(), self._report
+        names, report = self._report.names, self._report
         is_private = own.job.nodes == 1 and len(names) == 1  # with no scheduler, there is no login node either
         hosts = [network.LOOPBACK]
         if not is_private:
@@ -63,19 +62,11 @@ class StatusServer:
 
     def _asked(self, connection: Connection, request: m.Message) -> None:
         if isinstance(request, m.StatusWanted):
-            self._survey.take(self._report.ranks, _WAIT, partial(self._reply, connection, request))
+            self._survey.take(self._report.ranks, _WAIT, partial(self._reply, connection, request), gpus=True)
 
     def _reply(self, connection: Connection, request: m.StatusWanted, snapshots: Snapshots) -> None:
         from ..diagnosis.status_view import JobView, render
 
         report = self._report
-        job = JobView(self._names()[0], report.run, report.program, report.started, report.restarts, report.failure)
+        job = JobView(report.names[0], report.run, report.program, report.started, report.restarts, report.failure)
         connection.send(m.StatusText(render(job, report.ranks, snapshots, request)))
-
-    def _names(self) -> list[str]:
-        """What a user may call this job, the most exact first."""
-        env = os.environ
-        names = [self._report.step, *map(env.get, _JOB_IDS)]
-        if "SLURM_ARRAY_JOB_ID" in env:
-            names.append(f"{env['SLURM_ARRAY_JOB_ID']}_{env.get('SLURM_ARRAY_TASK_ID')}")
-        return [name for name in (*names, self._report.run) if name]

@@ -31,12 +31,17 @@ class Survey:
         self._numbers = itertools.count()
 
     def take(
-        self, ranks: Sequence[RankRecord], seconds: float, then: Callable[[Snapshots], object], groups: bool = False
+        self,
+        ranks: Sequence[RankRecord],
+        seconds: float,
+        then: Callable[[Snapshots], object],
+        groups: bool = False,
+        gpus: bool = False,
     ) -> None:
-        """Begins a round. `then` gets the snapshots that have come in time. `groups` also asks for groups' states."""
+        """Begins a round. `then` gets the snapshots that have come in time. `groups` and `gpus` ask for more."""
         number = next(self._numbers)
         self._rounds[number] = _Round(ranks, then, self._loop.now + seconds)
-        self._broadcast(m.SnapshotWanted(number, groups))
+        self._broadcast(m.SnapshotWanted(number, seconds - _QUIET, groups, gpus))
         self._loop.after(_LOOK, lambda: self._look(number))
 
     def received(self, snapshot: m.Snapshot) -> None:
@@ -46,7 +51,7 @@ class Survey:
 
     def _look(self, number: int) -> None:
         found = self._rounds[number]
-        is_complete = all(record.end or record.rank in found.snapshots for record in found.ranks)
+        is_complete = all(record.rank in found.snapshots or not record.has_process for record in found.ranks)
         if not is_complete and self._loop.now < found.deadline:
             self._loop.after(_LOOK, lambda: self._look(number))
             return

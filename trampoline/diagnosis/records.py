@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ..protocol.messages import End, GroupState, TaskAssignment, Waits
+from ..protocol.messages import End, GroupState, Snapshot, TaskAssignment, Waits
 
 
 @dataclass(slots=True)
@@ -21,9 +21,18 @@ class RankRecord:
     versions: dict[str, str] = field(default_factory=dict)  # by library
     end: End | None = None
     stderr: str = ""  # its last lines, if the console did not get them
+    log: str = ""  # the path of its file for those
     groups: Sequence[GroupState] = ()
     peak_memory_bytes: int | None = None
     waits: Waits | None = None
+    snapshot: Snapshot | None = None  # the latest
+    run_seconds: float | None = None  # from the attempt's start to its end
+
+    @property
+    def has_process(self) -> bool:
+        """Whether its supervisor may still say where it is. One whose program has ended may be shutting down."""
+        is_written_off = self.end is not None and self.end.kind in ("lost", "vanished", "unwatched")
+        return self.peak_memory_bytes is None and not is_written_off
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,10 @@ class AttemptRecord:
     reason: str | None = None
     stopped: float | None = None  # when its work ended, which may be well before its last rank did
     lost_seconds: float | None = None  # from then until the next attempt's ranks were all in the program
+
+
+def latest_snapshots(ranks: Iterable[RankRecord]) -> dict[int, Snapshot]:
+    return {record.rank: record.snapshot for record in ranks if record.snapshot}
 
 
 def records_for(tasks: Iterable[TaskAssignment], end: End | None = None) -> list[RankRecord]:

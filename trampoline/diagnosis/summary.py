@@ -6,18 +6,12 @@ from dataclasses import replace
 from ..options import Options
 from ..protocol.messages import End, JobInfo, Snapshot
 from ..protocol.silence import WARN_AFTER
-from ..system.ranges import fold_hosts, name_ranks
+from ..system.ranges import clock, fold_hosts, name_ranks
 from ..system.signals import signal_name
-from . import blame, stacks
+from ..system.tables import align
+from . import blame, places, stacks, stalls
 from .records import Failure, RankRecord
 
-PHASES = {
-    "python": "starting Python",
-    "mpi": "in MPI_Init",
-    "torch": "importing torch",
-    "store": "waiting for the others",
-    "group": "connecting the process group",
-}
 _MORE_MEMORY = "fix: ask the scheduler for more (--mem), or use fewer ranks or loader workers on a node"
 _WHOLE_TASK = "a likely cause is a lack of memory, for which the kernel can kill a whole task (memory.oom.group)."
 
@@ -56,9 +50,16 @@ def rank_failed(
     if end.timed_out and (blamed := blame.timeout(rank, ranks, snapshots)):
         text = "\n".join([blamed.text, *_stopping(ranks, options, delay)])
         return Failure("timeout", blamed.rank, ranks[blamed.rank].host, end.status, text)
-    lines = [describe(rank, record.host, end, record.hint, options)]
+    if have_all_raised(ranks):
+        lines = [f"all {len(ranks)} ranks raised the same exception.", *_indented(end.detail.splitlines())]
+    else:
+        lines = [describe(rank, record.host, end, record.hint, options)]
     if hidden := [line for line in record.stderr.splitlines() if line.strip() not in end.detail]:
         lines += [f"the last lines of rank {rank}'s standard error:", *_indented(hidden)]
+    if record.log:
+        lines.append(f"rank {rank}'s log is {record.log}.")
+    if end.is_scripts and any(snapshot.stack for number, snapshot in snapshots.items() if not ranks[number].end):
+        lines += ["the other ranks are here:", *_indented(_whereabouts(ranks, snapshots, skip_ended=True))]
     if end.secondary and (left := [other.rank for other in ranks if other.end == End("exit")]):
         lines.append(f"{name_ranks(left)} had already ended with status 0, which may have broken the connection.")
     if outlasted:
@@ -70,15 +71,61 @@ def rank_failed(
 
 def stalled(ranks: Sequence[RankRecord], snapshots: Mapping[int, Snapshot], options: Options, status: int) -> Failure:
     where = stacks.of_living(ranks, snapshots)
-    text = f"no rank has completed a collective for {options.stall_timeout:g} s (--stall-timeout): {where}"
+    text = f"no rank has completed a collective or a step for {options.stall_timeout:g} s (--stall-timeout): {where}"
     return Failure("stall", None, None, status, text)
+
+
+def stall_warning(ranks: Sequence[RankRecord], snapshots: Mapping[int, Snapshot]) -> str:
+    still = clock(stalls.still_for(snapshots.values()))
+    headline = (
+        f"warning: the job has made no progress for {still} (--stall-warning). It goes on, and its ranks are here:"
+    )
+    return "\n".join([headline, *_indented(_whereabouts(ranks, snapshots))])
+
+
+def hung(ranks: Sequence[RankRecord], snapshots: Mapping[int, Snapshot], ending: str, status: int) -> Failure:
+    """For a job that was still when it was ended from outside. `ending` is such as "SIGTERM came"."""
+    still = clock(stalls.still_for(snapshots.values()))
+    headline = f"the job had made no progress for {still} when {ending}. Its ranks were here:"
+    text = "\n".join([headline, *_indented(_whereabouts(ranks, snapshots))])
+    free = [rank for rank, snapshot in snapshots.items() if snapshot.entered <= snapshot.completed]
+    if len(free) == 1:  # all others wait for it
+        return Failure("stall", free[0], ranks[free[0]].host, status, text)
+    return Failure("stall", None, None, status, text)
+
+
+def have_all_raised(ranks: Sequence[RankRecord]) -> bool:
+    """Whether every rank has raised one kind of exception at one place. Then the fault is the program's."""
+
+    def what(end: End | None) -> tuple[str, str] | None:
+        if not end or end.kind != "exception" or end.secondary or end.timed_out or end.out_of_memory:
+            return None
+        return end.stack, exception_line(end).partition(":")[0]
+
+    first = what(ranks[0].end)
+    return len(ranks) > 1 and first is not None and all(what(record.end) == first for record in ranks)
+
+
+def exception_line(end: End) -> str:
+    """The line of a traceback that names the exception: "ValueError: bad batch"."""
+    last = end.detail.rpartition('\n  File "')[2].splitlines()[1:] or end.detail.splitlines()
+    return next((line for line in last if line and not line.startswith(" ")), "")
+
+
+def stopped_at_work(options: Options) -> str:
+    """For ranks that have gone on with their work after a failure."""
+    how = "start one task for each rank, and pass --no-watch" if options.is_agent else "pass --no-watch"
+    return (
+        "the ranks that are now being stopped were still making progress.\n"
+        f"fix: if the program goes on without a failed rank, {how}; for a sweep, pass --independent"
+    )
 
 
 def late_start(ranks: Iterable[RankRecord], options: Options, status: int) -> Failure:
     """Names the ranks that are still starting. Those furthest behind come first, since the others wait for them."""
     groups = _group((record for record in ranks if not record.end), lambda record: record.phase)
     lines = [f"start-up did not finish within {options.init_timeout:g} s:"]
-    lines += [f"  {_who(groups[phase])}: still {doing}" for phase, doing in PHASES.items() if phase in groups]
+    lines += [f"  {_who(groups[phase])}: still {doing}" for phase, doing in places.PHASES.items() if phase in groups]
     fix = "look at the ranks named first; on a slow cluster, raise --init-timeout"
     if "mpi" in groups:
         fix += "; if the program needs no MPI, pass --no-mpi-init"
@@ -123,6 +170,8 @@ def version_warning(ranks: Sequence[RankRecord], library: str) -> str:
 
 
 def _how(end: End, options: Options) -> str:
+    if end.out_of_memory and end.kind != "signal":
+        return f"a child process of it ran out of memory, and the kernel killed that ({end.out_of_memory})"
     if end.out_of_memory:
         return f"it ran out of memory, and the kernel killed it ({end.out_of_memory})"
     return {
@@ -140,6 +189,17 @@ def _stopping(ranks: Sequence[RankRecord], options: Options, delay: float) -> li
         return []
     flag = "--signal-window" if delay > options.grace else "--grace"
     return [f"stopping the other ranks in {round(delay, 1):g} s ({flag})."]
+
+
+def _whereabouts(ranks: Sequence[RankRecord], snapshots: Mapping[int, Snapshot], skip_ended: bool = False) -> list[str]:
+    """The lines of a table. A rank that has a snapshot is shown at that, also if it has ended since."""
+    sightings = [
+        places.at(record, snapshots[record.rank]) if record.rank in snapshots else places.now(record, None)
+        for record in ranks
+        if not (skip_ended and record.end)
+    ]
+    lines = [(places.ranks(place), places.nodes(place), place[0].where) for place in places.group(sightings)]
+    return align([("ranks", "nodes", "where"), *lines]).splitlines()
 
 
 def _indented(lines: Iterable[str]) -> list[str]:

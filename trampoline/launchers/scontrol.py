@@ -46,7 +46,9 @@ def show_job_command() -> list[str]:
 
 def environment() -> dict[str, str]:
     """That for Slurm's commands: times in seconds, and none of the user's defaults, which could pick other jobs."""
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(("SCONTROL_", "SCANCEL_"))}
+    kept = {
+        name: value for name, value in os.environ.items() if not name.startswith(("SCONTROL_", "SCANCEL_", "SQUEUE_"))
+    }
     return {**kept, "SLURM_TIME_FORMAT": "%s"}
 
 

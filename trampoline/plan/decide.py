@@ -14,6 +14,8 @@ from . import cpus, gpus
 from .command import Command
 from .master import Master, users_master
 
+TRIAL, TRIALS = "TRAMPOLINE_TRIAL", "TRAMPOLINE_TRIALS"
+
 _RENDEZVOUS = "roll call"  # --dry-run gives this source by its released name
 
 _Decided = dict[str, tuple[object, str]]  # each variable's value, and its source unless it is a constant or a copy
@@ -26,6 +28,7 @@ class Host:
     interface: str | None  # the one that has the assignment's address
     cores: Sequence[Sequence[int]]  # of the assignment's pool; read only for --bind
     cpu_quota: int | None
+    gpus: int | None = None  # how many the task sees; counted only for --independent
 
 
 def plan_task(identity: Identity, task: TaskAssignment, options: Options, command: Command) -> list[Plan]:
@@ -33,8 +36,9 @@ def plan_task(identity: Identity, task: TaskAssignment, options: Options, comman
     interface, quota = network.interfaces().get(task.address), cpus.quota()
     pools = {rank.cpu_pool for rank in task.ranks}
     cores = {pool: cpus.cores(unfold(pool)) if options.bind != "none" else [] for pool in pools}
+    gpu_count = gpus.count(os.environ) if options.independent else None
     plans = [
-        decide(identity, task, rank, options, os.environ, Host(interface, cores[rank.cpu_pool], quota))
+        decide(identity, task, rank, options, os.environ, Host(interface, cores[rank.cpu_pool], quota, gpu_count))
         for rank in task.ranks
     ]
     if command.launcher and not options.is_agent:
@@ -76,6 +80,8 @@ def decide(
     if options.virtual_local_rank:
         virtual = {"LOCAL_RANK": "0", **gpus.narrow(env, assignment.gpu_slot)}
         decided |= {name: (value, "--virtual-local-rank") for name, value in virtual.items()}
+    if options.independent:
+        decided |= _world_of_one(task, assignment, env, host)
     directory = None
     if options.log_dir:
         directory = attempt_directory(os.path.join(options.log_dir, job.run), job.attempt)
@@ -83,7 +89,7 @@ def decide(
         variables={name: str(value) for name, (value, _) in decided.items()},
         sources={name: source for name, (_, source) in decided.items() if source},
         cpus=bound,
-        gpu_slot=0 if options.virtual_local_rank else assignment.gpu_slot,
+        gpu_slot=0 if options.virtual_local_rank or options.independent else assignment.gpu_slot,
         address=task.address,
         store_host=job.master_addr,
         store_port=job.ports.store,
@@ -125,6 +131,17 @@ def _layout(identity: Identity, task: TaskAssignment, assignment: RankAssignment
         "NODE_RANK": (task.node_rank, _RENDEZVOUS),
         **{name: (value, "") for name, value in copies_and_constants.items()},
     }
+
+
+def _world_of_one(task: TaskAssignment, assignment: RankAssignment, env: Mapping[str, str], host: Host) -> _Decided:
+    """A trial's variables. Its MASTER_PORT is 0 until the supervisor has reserved one."""
+    places = ("RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "ROLE_RANK", "MASTER_PORT")
+    sizes = ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE")
+    values: dict[str, object] = dict.fromkeys(places, 0) | dict.fromkeys(sizes, 1)
+    values |= {"MASTER_ADDR": network.LOOPBACK, TRIAL: assignment.rank, TRIALS: task.job.world_size}
+    if host.gpus != 0:
+        values |= gpus.narrow(env, assignment.gpu_slot % host.gpus if host.gpus else assignment.gpu_slot)
+    return {name: (value, "--independent") for name, value in values.items()}
 
 
 def _as_slurm_would_say(task: TaskAssignment, assignment: RankAssignment) -> _Decided:

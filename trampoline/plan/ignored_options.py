@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from ..options import OWN_RENDEZVOUS, Options
 from .command import Command
 
-_NEED_BOOT = ("backend", "imports", "round_robin", "timeout", "stall_timeout")
-_NEED_SUPERVISOR = ("grace", "kill_after", "node_timeout", "signal_window")
+_NEED_BOOT = ("backend", "imports", "round_robin", "timeout")
+_NEED_SUPERVISOR = ("grace", "kill_after", "node_timeout", "signal_window", "stall_timeout", "stall_warning")
 
 
 def warnings(options: Options, command: Command, boots: bool, watches: bool, size: int) -> Iterator[str]:

@@ -259,7 +259,10 @@ class End(Message):
     secondary: bool = False  # a broken connection, which a peer's end usually causes
     timed_out: bool = False  # a collective's timeout, which a peer's absence usually causes
     aborted: bool = False  # it has called MPI_Abort, or has left from native code as that does
-    out_of_memory: str = ""  # its peak and the limit, if the kernel killed it for that
+    out_of_memory: str = ""  # the limit, if the kernel has killed it or a child of it for that
+    stack: str = ""  # where it has raised, called `sys.exit` or crashed
+    is_early: bool = False  # it has raised before it began to train, so its peers may not have come this far yet
+    is_scripts: bool = False  # the exit of a command that is not Python, which tells nothing of the Python below
 
 
 class PhaseChanged(Message):
@@ -299,12 +302,33 @@ class Monitoring(Message):
     """Boot's thread now answers SnapshotWanted."""
 
 
-class Progress(Message):
-    """A rank's count of collectives."""
+class Work(Message):
+    """What a rank has done so far. The last three fields count from its first step; see boot/time_meter.py."""
 
-    entered: int = 0
-    completed: int = 0
-    has_moved: bool = False  # in the sense of --stall-timeout
+    steps: int = 0
+    batches: int = 0
+    step_seconds: float | None = None  # the mean of the latest steps
+    seconds_since_step: float | None = None
+    seconds: float = 0
+    data_seconds: float = 0
+    communication_seconds: float = 0
+
+
+class Stillness(Message):
+    """For how many seconds a rank has made no progress, and for how many of them it was seen not to be at work."""
+
+    seconds: float = 0
+    blocked: float = 0  # in a collective or a loader, or stopped
+    asleep: float = 0  # it has not run, and nor have its children
+    usual_step: float = 0  # the usual time from one sign of progress to the next
+
+
+class GpuUse(Message):
+    """What NVML says of a rank's GPU as a whole. A MIG device has no figure for its use."""
+
+    memory_bytes: int | None
+    total_memory_bytes: int | None
+    percent: int | None
 
 
 class WaitShares(Message):
@@ -336,9 +360,14 @@ class GroupState(Message):
 
 RankState = Literal["running", "stopped", "holds the GIL"]
 
+UNASKED = -1  # the round of a snapshot that answers no SnapshotWanted
+
 
 class Snapshot(Message):
-    """Where a rank is. The supervisor fills in the last three fields, and all for a rank that cannot answer."""
+    """Where a rank is. Boot sends one each second, and the supervisor passes on the latest at a signal and at the exit.
+
+    The supervisor fills in the fields from `cpu` on, and the first ones for a rank that cannot answer.
+    """
 
     round: int
     rank: int
@@ -347,9 +376,15 @@ class Snapshot(Message):
     entered: int
     completed: int
     groups: Sequence[GroupState] = ()
+    work: Work = Work()
+    moves: int = 0  # it grows whenever boot has seen progress
+    is_blocked: bool = False
     cpu: float = 0  # in cores
     memory_bytes: int = 0
+    peak_memory_bytes: int = 0
     waits: Waits | None = None
+    stillness: Stillness = Stillness()
+    gpu: GpuUse | None = None
 
 
 class Initializing(Message):
@@ -402,6 +437,7 @@ class RankEnded(Message):
     end: End
     seconds: Mapping[str, float] = field(default_factory=dict)
     stderr: str = ""  # its last lines, if the rank has failed and the console did not get them
+    log: str = ""  # the path of its file for those
     groups: Sequence[GroupState] = ()  # after a timeout or a broken connection
 
 
@@ -424,10 +460,8 @@ class Signalled(Message):
     name: str
 
 
-class Idle(Message):
-    """Whether all of the task's ranks have gone --stall-timeout without completing a collective."""
-
-    idle: bool
+class StoppedAtWork(Message):
+    """A rank that has gone on making progress since the failure is getting its SIGTERM."""
 
 
 class SkippedFinalize(Message):
@@ -517,7 +551,9 @@ class SnapshotWanted(Message):
     """Asks where each rank is. The supervisor passes it on to boot."""
 
     round: int
-    groups: bool
+    seconds: float  # within which the answers are due
+    groups: bool = False
+    gpus: bool = False
 
 
 class CoordinatorDone(Message):

@@ -20,7 +20,6 @@ class Descendants:
 
     def __init__(self) -> None:
         self._mark: str | None = None  # None where every child stems from a rank
-        self._excluded: set[int] = set()
         self._terminated: set[int] = set()
 
     def mark_from_here(self) -> None:
@@ -32,13 +31,6 @@ class Descendants:
     def may_have_others(self) -> bool:
         """Whether a process below the supervisor may stem from no rank."""
         return self._mark is not None
-
-    def exclude(self, pid: int, is_running: bool) -> None:
-        """Notes the start or the end of a short-lived helper of the supervisor's."""
-        if is_running:
-            self._excluded.add(pid)
-        else:
-            self._excluded.discard(pid)
 
     def contains(self, pid: int, ranks: Collection[int]) -> bool:
         """Whether a process is one of these ranks, or stems from one."""
@@ -52,7 +44,7 @@ class Descendants:
         found: dict[int, processes.Stat] = {}
         for pid, facts in processes.descendants(os.getpid()).items():
             if facts.parent == os.getpid():
-                is_ours = pid not in helpers and pid not in self._excluded and self._stems_from_a_rank(pid, ranks)
+                is_ours = pid not in helpers and self._stems_from_a_rank(pid, ranks)
             else:
                 is_ours = facts.parent in found
             if is_ours:

@@ -35,11 +35,12 @@ from .rank import Rank
 from .saves import SaveWatch
 from .signals import Signals
 from .spawn import Process, RankSpec
-from .stall import StallWatch
 from .starter import RankStarter
 from .uplink import Uplink
 
 _HYDRA_LAG = 0.5  # it answers a death by signal with SIGKILL for the other tasks, and mixes that into its status
+_LAST_PROGRESS_LAG = 2.0  # seconds after a failure in which boot may still report progress from before it
+_AT_WORK_WITHIN = 5.0  # seconds since its last progress
 
 
 class NoRoom(Exception):
@@ -71,7 +72,6 @@ class Supervisor:
         self._given_warning: int | None = None  # the signal by which this task has warned its ranks of the time limit
         self._saves = SaveWatch()
         self._oom = OomWatch(loop)
-        self._stall = StallWatch(loop, self._options.stall_timeout, self._living, self._uplink.send)
         self._starter = RankStarter(
             loop, rendezvous, spec, self._uplink.send, partial(self._step, state.ReadyToSpawn()), self._aborted
         )
@@ -113,7 +113,6 @@ class Supervisor:
         self._loop.after(1, linux.release_free_memory)
         if self._rendezvous.joined:
             self._connect(self._rendezvous.joined)
-        self._stall.start()
         while True:
             try:
                 self._loop.run()
@@ -146,8 +145,7 @@ class Supervisor:
                 for rank in self._living():
                     rank.tell(event)
             case m.SnapshotWanted():
-                for rank in self._living():
-                    rank.take_snapshot(event, self._descendants.exclude)
+                self._take_snapshots(event)
             case m.TimeWarning():
                 self._warn_of_time_limit()
             case m.StoreUnused():
@@ -160,6 +158,20 @@ class Supervisor:
             case _:
                 self._step(event)
 
+    def _take_snapshots(self, request: m.SnapshotWanted) -> None:
+        reading = None
+        if request.gpus and os.path.exists("/dev/nvidiactl"):
+            from .gpu_use import GpuReading
+
+            reading = GpuReading(self._commands, request.seconds, self._uplink.send)
+        for rank in self._living():
+            if not rank.pid:
+                self._uplink.send(rank.observer.latest(request.round))
+            elif reading:
+                rank.observer.look(request, partial(reading.add, rank.python_pid, self._starter.plan_of(rank.number)))
+            else:
+                rank.observer.look(request, self._uplink.send)
+
     def _from_rank(self, rank: int, message: m.Message) -> None:
         match message:
             case m.Endpoint():
@@ -168,7 +180,8 @@ class Supervisor:
                 if self._identity.rank == 0:
                     log(text)
             case m.RankEnded(_, end) if end.status:
-                self._step(state.FromRank(rank, replace(message, stderr=self._starter.hidden_stderr(rank))))
+                stderr, path = self._starter.error_log(rank)
+                self._step(state.FromRank(rank, replace(message, stderr=stderr, log=path)))
             case _:
                 self._step(state.FromRank(rank, message))
 
@@ -237,7 +250,7 @@ class Supervisor:
                 self._signals.child_exited(pid, exit_code)
                 self._commands.child_exited(pid, exit_code)
                 self._step(state.ChildExited())
-            elif (code := rank.exited(exit_code, usage.ru_maxrss * 1024, self._oom)) is not None:
+            elif (code := rank.exited(exit_code, usage.ru_maxrss * 1024)) is not None:
                 self._step(state.RankExited(rank.number, code))
 
     def _join_late(self, endpoint: m.Endpoint) -> None:
@@ -299,6 +312,7 @@ class Supervisor:
                     self._ranks[one].signal(number)
                 if number == signal.SIGTERM:
                     self._descendants.note_terminated(self._ranks[one].pid for one in ranks)
+                    self._tell_if_at_work(ranks)
             case state.AbandonRanks(ranks):
                 for one in ranks:
                     self._ranks[one].abandon()
@@ -327,10 +341,10 @@ class Supervisor:
                 self._exit(action)
 
     def _prepare(self, ranks: tuple[int, ...], assignment: m.TaskAssignment | None) -> None:
-        self._ranks = {number: Rank(self._loop, number, partial(self._from_rank, number)) for number in ranks}
+        new_rank = partial(Rank, self._loop, self._commands, self._oom, self._options)
+        self._ranks = {number: new_rank(number, partial(self._from_rank, number)) for number in ranks}
         self._saves = SaveWatch()
         self._given_warning = None
-        self._stall.reset()
         if self._adopted:
             self._step(state.ReadyToSpawn())
         else:
@@ -354,7 +368,16 @@ class Supervisor:
     def _send(self, message: m.Message) -> None:
         if isinstance(message, m.Saving) and self._task.orphaned and self._task.assignment:
             self._saves.tell_other_tasks(self._task.assignment.job.run)
+        if isinstance(message, m.Signalled):  # the signal may kill the ranks before the coordinator could ask them
+            for rank in self._living():
+                self._uplink.send(rank.observer.latest())
         self._uplink.send(message)
+
+    def _tell_if_at_work(self, ranks: tuple[int, ...]) -> None:
+        if stopping := self._task.stopping:
+            since = max(stopping.since + _LAST_PROGRESS_LAG, self._loop.now - _AT_WORK_WITHIN)
+            if any(self._ranks[one].observer.has_moved_since(since) for one in ranks):
+                self._uplink.send(m.StoppedAtWork())
 
     def _send_ready(self, problem: str) -> None:
         ports = self._rendezvous.ports

@@ -24,6 +24,8 @@ def execute(rendezvous: Rendezvous, spec: RankSpec, report: Report) -> NoReturn:
     options, joined, has_no_room = spec.config.options, rendezvous.joined, spec.config.watched
     plan = plan_task(rendezvous.identity, joined.assignment, options, spec.command)[0] if joined else None
     spec = replace(spec, config=replace(spec.config, watched=False, plan=plan))
+    if options.log_dir and spec.config.rank == 0:
+        log(f"the job is not watched, so all its output goes to {options.log_dir} (--log-dir).")
     initializes = spec.boots and (options.dist_init is not False or options.mpi_init is not False)
     if initializes and not has_no_room and os.getpid() != 1:  # an orphan would become a child of PID 1 again
         _execute_followed(rendezvous, spec, report)

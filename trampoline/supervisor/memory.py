@@ -24,8 +24,8 @@ class OomWatch:
         self._latest = self._kills()
         self._refresh()
 
-    def explain(self, peak: int) -> str:
-        """For a rank that has just died of SIGKILL: its peak and the limit, if the kernel has killed for memory."""
+    def explain(self) -> str:
+        """For a process that has just died of SIGKILL: the limit in words, if the kernel has killed for memory."""
         if self._kills() <= self._before:
             return ""
         self._before += 1
@@ -34,8 +34,7 @@ class OomWatch:
             read_text(f"{one}/{name}") for one in self._directories for name in ("memory.max", "memory.limit_in_bytes")
         )
         limit = min((int(text) for text in texts if text.isdecimal()), default=_UNLIMITED)
-        bound = f"the limit is {limit >> 20} MiB" if limit < _UNLIMITED else "the node had no more"
-        return f"its peak was {peak >> 20} MiB, and {bound}"
+        return f"the limit is {limit >> 20} MiB" if limit < _UNLIMITED else "the node had no more"
 
     def _refresh(self) -> None:
         self._before, self._latest = self._latest, self._kills()

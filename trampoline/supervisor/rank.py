@@ -2,39 +2,50 @@
 
 import errno
 import os
+import re
 import signal
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from io import FileIO
-from typing import TYPE_CHECKING
 
-from ..diagnosis import stacks
+from ..diagnosis import stacks, stalls
+from ..options import Options
 from ..protocol import messages as m
 from ..protocol.connection import Connection
 from ..system import processes
+from ..system.commands import Commands
 from ..system.loop import Loop
 from .memory import OomWatch
-from .run_queue import RunQueueMeter
+from .observer import Observer
 from .spawn import Process
-
-if TYPE_CHECKING:  # only a job that is asked pays for this import
-    from .probe import Probe
 
 _DUMP_WAIT = 0.5  # seconds for the rest of a crash dump
 _MAX_DUMP = 1 << 16
 _SHUTDOWN = 30.0  # seconds after the program's end that count toward no stall
+_KILLED_CHILD = re.compile("killed by signal: Killed|exited unexpectedly|signal SIGKILL|SIGKILL: 9|terminated abruptly")
 
 
 class Rank:
     """Signals the process, and listens to boot in it. `send` gets the messages that others must act on."""
 
-    def __init__(self, loop: Loop, number: int, send: Callable[[m.Message], None]) -> None:
+    def __init__(
+        self,
+        loop: Loop,
+        commands: Commands,
+        oom: OomWatch,
+        options: Options,
+        number: int,
+        send: Callable[[m.Message], None],
+    ) -> None:
         self.number = number
+        self.observer = Observer(loop, commands, number, lambda: self.python_pid, self.tell)
         self.pid: int | None = None  # None until it is spawned
         self.phase = m.PhaseChanged(number, "python")
         self.end: m.End | None = None  # known before the exit, where boot or a crash dump tells
         self._loop = loop
+        self._oom = oom
+        self._options = options
         self._send = send
         self._connection: Connection | None = None
         self._untold: list[m.Message] = []  # what has come for it before it was spawned
@@ -47,12 +58,8 @@ class Rank:
         self._is_overdue = False  # an NCCL collective is at its timeout
         self._store_pipe: int | None = None  # while it is open, the rank keeps its store up
         self._may_keep_store = True
-        self._is_monitoring = False  # boot's thread answers
-        self._idle_for: float | None = None  # None while boot reports no progress that it could read
-        self._progress = m.Progress()
-        self._waits: m.Waits | None = None
-        self._run_queue = RunQueueMeter()
-        self._probes: dict[int, Probe] = {}  # by round
+        self._boots = True
+        self._has_reached_program = False
 
     @property
     def python_pid(self) -> int:
@@ -71,10 +78,10 @@ class Rank:
         """Follows the process that has been spawned. `closed` is called if boot's connection ends."""
 
         def lost(_: OSError) -> None:
-            self._idle_for, self._is_monitoring = None, False
+            self.observer.can_answer = False
             closed()
 
-        self.pid = process.pid
+        self.pid, self._boots = process.pid, boots
         self._connection = Connection(self._loop, process.channel, self._received, lost)
         os.set_blocking(process.dumps, False)
         self._dumps = FileIO(process.dumps)
@@ -118,7 +125,7 @@ class Rank:
         self._note_end(end)
         self._send(m.RankEnded(self.number, end))
 
-    def exited(self, exit_code: int, peak_memory: int, oom: OomWatch) -> int | None:
+    def exited(self, exit_code: int, peak_memory: int) -> int | None:
         """Takes what `wait4` says. Returns the rank's exit code, or None if its Python runs on."""
         assert self._connection
         self._connection.read()
@@ -132,8 +139,11 @@ class Rank:
         if self._forced_exit_code is not None:
             exit_code = self._forced_exit_code
         self._has_exited = True
-        self._send(m.Usage(self.number, peak_memory, self._waits))
-        end = self._end_for(exit_code, peak_memory, oom)
+        self.observer.stop()
+        last = self.observer.latest()
+        self._send(last if exit_code else replace(last, stack=""))
+        self._send(m.Usage(self.number, peak_memory, self.observer.waits))
+        end = self._end_for(exit_code, peak_memory)
         if not self.end or self.end.status != end.status:
             self.report(end)
         self.disconnect()
@@ -154,32 +164,6 @@ class Rank:
         if for_good:
             self._may_keep_store = False
 
-    def add_idle_time(self, seconds: float) -> float:
-        """Returns how long the rank has made no progress. Time in which it is stopped does not count."""
-        if self._idle_for is None:
-            return 0
-        if not processes.is_stopped(self.python_pid):
-            self._idle_for += seconds
-        return self._idle_for
-
-    def take_snapshot(self, request: m.SnapshotWanted, note_helper: Callable[[int, bool], None]) -> None:
-        """Finds out where the rank is, and sends that. `note_helper` is told of a process that this starts."""
-        from .probe import Probe
-
-        def done(snapshot: m.Snapshot) -> None:
-            del self._probes[request.round]
-            self._send(replace(snapshot, waits=self._waits))
-
-        def can_answer() -> bool:
-            return self._is_monitoring and not (self.end or self._has_exited)
-
-        blank = m.Snapshot(request.round, self.number, "running", "", self._progress.entered, self._progress.completed)
-        pid = self.python_pid if self.pid else None
-        self._probes[request.round] = Probe(self._loop, pid, blank, can_answer, note_helper, done)
-        self._probes[request.round].start(is_for_failure=request.groups)
-        if self._is_monitoring:
-            self.tell(request)
-
     def _kill_as(self, exit_code: int) -> None:
         if not self._has_exited:
             self._forced_exit_code = exit_code
@@ -192,43 +176,56 @@ class Rank:
             return -crash
         return self.end.status if self.end and self.end.status else commands_exit_code
 
-    def _end_for(self, exit_code: int, peak_memory: int, oom: OomWatch) -> m.End:
+    def _end_for(self, exit_code: int, peak_memory: int) -> m.End:
         if exit_code < 0:
             end = self._death_by(-exit_code)
-            return replace(end, out_of_memory=oom.explain(peak_memory)) if exit_code == -signal.SIGKILL else end
+            if exit_code == -signal.SIGKILL and (limit := self._oom.explain()):
+                return replace(end, out_of_memory=f"its peak was {peak_memory >> 20} MiB, and {limit}")
+            return end
         if self.phase.name == "mpi" and self.phase.hint:  # an MPI library that gives up may do so with any status
             return m.End("exit", exit_code or 1)
         # Boot reports every exit that Python makes. With MPI up, any other is most likely MPI_Abort's.
-        return m.End("exit", exit_code, aborted=exit_code != 0 and self._is_using_mpi and not self.end)
+        end = m.End("exit", exit_code, aborted=exit_code != 0 and self._is_using_mpi and not self.end)
+        return end if self.end else self._explained(end)
+
+    def _explained(self, end: m.End) -> m.End:
+        """An exit or an exception, with what only the supervisor knows of it."""
+        has_lost_a_child = end.status == 128 + signal.SIGKILL or _KILLED_CHILD.search(end.detail)
+        if end.status and has_lost_a_child:
+            end = replace(end, out_of_memory=self._oom.explain())
+        is_early = end.kind == "exception" and not stalls.is_training(self.observer.latest())
+        return replace(end, is_early=is_early, is_scripts=bool(end.status) and not self._boots)
 
     def _death_by(self, number: int) -> m.End:
         detail = stacks.frames(self._dump) if stacks.crash_signal(self._dump) else ""
         is_watchdogs = number == signal.SIGABRT and self._is_overdue  # NCCL's answer to a timeout
-        return m.End("signal", 128 + number, detail, timed_out=is_watchdogs)
+        return m.End("signal", 128 + number, detail, timed_out=is_watchdogs, stack=detail)
 
     def _note_end(self, end: m.End) -> None:
         self.end = end
-        if self._idle_for is not None:
-            self._idle_for = -_SHUTDOWN
+        self.observer.can_answer = False
+        if end.kind != "signal":  # a rank that a signal has killed was as still as it was
+            self.observer.excuse(_SHUTDOWN)
 
     def _received(self, message: m.Message) -> None:
         """Takes a message from boot. Those that concern only this object stop here."""
+        if self._options.independent and hasattr(message, "rank"):  # boot takes itself for rank 0
+            message = replace(message, **{"rank": self.number})
         match message:
-            case m.Progress(_, _, has_moved):
-                self._progress = message
-                if has_moved:
-                    self._idle_for = min(0, self._idle_for or 0)
+            case m.Snapshot():
+                self.observer.note_snapshot(message)
             case m.Loading(seconds):
-                self._idle_for = -seconds if seconds or self._is_monitoring else None
+                self.observer.excuse(seconds)
             case m.Waits():
-                self._waits = replace(message, starved=self._run_queue.share(self.python_pid))
+                self.observer.note_waits(message)
             case m.Monitoring():
-                self._is_monitoring = True
-            case m.Snapshot(number):
-                if probe := self._probes.get(number):
-                    probe.answered(message)
+                self.observer.can_answer = not self.end
             case m.Forked(pid):
                 self._python = pid
+            case m.RankEnded(_, end):
+                message = replace(message, end=self._explained(end))
+                self._note_end(message.end)
+                self._send(message)
             case _:
                 self._note(message)
                 self._send(message)
@@ -249,9 +246,10 @@ class Rank:
             case m.Overdue(_, groups):
                 self._is_overdue = bool(groups)
             case m.PhaseChanged():
+                if message.name == "program" and not self._has_reached_program:
+                    self._has_reached_program = True
+                    self.observer.start(self._options.progress_interval)
                 self.phase = message
-            case m.RankEnded(_, end):
-                self._note_end(end)
 
     def _read_dump(self) -> None:
         if not self._dumps or self._dumps.closed:

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import socket
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING
 from ..errors import log
 from ..plan.decide import plan_task
 from ..protocol import messages as m
-from ..system import linux, processes
+from ..system import linux, network, processes
 from ..system.loop import Loop
 from . import spawn
 from .join import Rendezvous
@@ -23,6 +24,7 @@ if TYPE_CHECKING:  # only a task that needs them pays for these imports
     from .pmi.server import PmiServer
     from .template import Template
 
+_TASK_NUMBERS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK")  # a sweep may pick its trial by these
 _SPARE_FILES = 20  # descriptors for starting one more rank, and then for stopping them all
 
 
@@ -56,7 +58,8 @@ class RankStarter:
         self._places: dict[int, m.RankAssignment] = {}
         self._routes = Routes(loop, self._options, send)
         self._launchers_pmi = LauncherPmi(loop, self._identity, partial(aborted, spec.config.rank))
-        self._serves_pmi = self._options.is_agent and not self._fits_launchers_pmi()
+        self._serves_pmi = self._options.is_agent and not (self._options.independent or self._fits_launchers_pmi())
+        self._trial_ports: list[socket.socket] = []  # each keeps other launches off one trial's MASTER_PORT
         self._pmi_server: PmiServer | None = None
         self._template: Template | None = None
         self._has_tried_template = False
@@ -71,7 +74,9 @@ class RankStarter:
         """Call it once, before the first attempt. `mask` is the signal mask that the ranks start with."""
         self._mask = mask
         self._file_limit = linux.raise_file_limit()
-        if self._serves_pmi:
+        if self._options.independent:
+            self._launchers_pmi.hide(but=_TASK_NUMBERS)
+        elif self._serves_pmi:
             self._launchers_pmi.hide()
         else:
             self._launchers_pmi.offer()
@@ -133,16 +138,18 @@ class RankStarter:
         if self._pmi_server:
             self._pmi_server.leave_barrier(barrier)
 
-    def hidden_stderr(self, rank: int) -> str:
-        """The last lines of a rank's standard error, if the console has not shown them."""
-        return self._routes.hidden_stderr(rank)
+    def plan_of(self, rank: int) -> m.Plan | None:
+        return self._specs[rank].config.plan
+
+    def error_log(self, rank: int) -> tuple[str, str]:
+        return self._routes.error_log(rank)
 
     def close(self, has_started_mpi: bool) -> None:
         """Call it before the exit. It returns once all of the ranks' output is written."""
         if self._template:
             self._template.kill()
         self._routes.close()
-        if has_started_mpi and not self._serves_pmi:
+        if has_started_mpi and not (self._serves_pmi or self._options.independent):
             self._launchers_pmi.finalize()
 
     def _fits_launchers_pmi(self) -> bool:
@@ -160,9 +167,13 @@ class RankStarter:
 
     def _rank_spec(self, job: m.JobInfo, place: m.RankAssignment, plan: m.Plan) -> RankSpec:
         command = self._spec.command
+        if self._options.independent:
+            plan = self._with_own_port(plan)
         config = replace(self._spec.config, rank=place.rank, size=job.world_size, plan=self._routes.plan(place, plan))
         if self._serves_pmi:
             config = replace(config, pmi="supervisor")
+        if self._options.independent:
+            config = replace(config, pmi=None, is_task=False)
         if job.attempt > 0:
             config = replace(config, started=time.time(), is_resumed=True)
         if self._options.nproc_per_node or self._options.moves_ranks:
@@ -171,11 +182,16 @@ class RankStarter:
             command = command.for_local_rank(place.local_rank)
         return replace(self._spec, command=command, config=config)
 
+    def _with_own_port(self, plan: m.Plan) -> m.Plan:
+        listener, port = network.reserve_ports(private=True, avoid=None)
+        self._trial_ports.append(listener)
+        return replace(plan, variables={**plan.variables, "MASTER_PORT": str(port)})
+
     def _with_descriptors(self, spec: RankSpec) -> RankSpec:
         """Opens the rank's ends of its pipes and sockets. One rank's at a time, since `ulimit -n` may be low."""
         config, ports = spec.config, self._rendezvous.ports
         fds = self._routes.open(self._places[config.rank], config.plan) if config.plan else m.Descriptors()
-        if config.rank == 0 and ports:
+        if config.rank == 0 and ports and not self._options.independent:
             fds = replace(fds, store=ports.copy_store())
         if self._pmi_server:
             fds = replace(fds, pmi=self._pmi_server.connect(config.rank))

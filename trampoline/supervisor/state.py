@@ -605,7 +605,7 @@ def _with_stopping(task: Task, **changes: bool | float) -> Task:
 
 def _lose_coordinator(task: Task, lost: CoordinatorLost, now: float) -> Transition:
     """The connection has broken before the release. Whether that is a failure depends on what came before."""
-    has_finished = task.is_coordinator_done and not task.stopping
+    has_finished = (task.is_coordinator_done or task.options.independent) and not task.stopping
     if _can_rejoin(task) and not has_finished:
         return _rejoin(task, lost.end, now)
     is_replaced = lost.is_cut_off and task.options.replaces_nodes and not task.options.rejoins
@@ -705,6 +705,6 @@ def _exit_status(task: Task, release: m.Release, codes: list[int]) -> int:
         return release.status
     if task.stopping:
         return task.stopping.order.status
-    if any(rank.is_abandoned for rank in task.ranks):
+    if any(rank.is_abandoned for rank in task.ranks) or (task.options.independent and release.status):
         return release.status
     return max((128 - code if code < 0 else code for code in codes), default=0)

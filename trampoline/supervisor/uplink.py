@@ -98,7 +98,12 @@ class Uplink:
         elif meaning == "rejoin":
             log(f"{gone}; waiting up to {self._options.init_timeout:g} s (--init-timeout) for it to come back.")
         else:
-            warning = f"warning: {gone}, so a rank that fails no longer ends the job."
+            effect = (
+                "no table of results follows"
+                if self._options.independent
+                else "a rank that fails no longer ends the job"
+            )
+            warning = f"warning: {gone}, so {effect}."
             self._loop.after(1, partial(log, warning))  # a task that exits before that has no need of it
 
     def is_coordinator_back(self) -> bool:

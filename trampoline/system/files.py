@@ -32,6 +32,16 @@ def read_shared(path: str, must_be_private: bool = False) -> str:
     return ""
 
 
+def open_private(path: str) -> TextIO:
+    """Opens a file for reading. Raises OSError unless it is a regular one that only this account can have written."""
+    file = open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), errors="replace")  # noqa: SIM115
+    facts = os.fstat(file.fileno())
+    if not stat.S_ISREG(facts.st_mode) or facts.st_uid != os.geteuid() or facts.st_mode & 0o022:
+        file.close()
+        raise PermissionError(errno.EPERM, "others can write to it")
+    return file
+
+
 def write_atomically(path: str, text: str) -> None:
     """Replaces a file that the user has named. A link is followed, and an existing file keeps its mode."""
     path = os.path.realpath(path)

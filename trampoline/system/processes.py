@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 from .files import read_text
 
+_GPU_FILES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/dxg", "/dev/accel")
+
 
 @dataclass(frozen=True)
 class Stat:
@@ -53,10 +55,49 @@ def is_stopped(pid: int) -> bool:
     return found is not None and found.is_stopped
 
 
+def is_main_thread_running() -> bool:
+    """Whether this process's main thread is on a core, or in the queue for one."""
+    return read_text(f"/proc/self/task/{os.getpid()}/stat").rpartition(") ")[2].startswith("R")
+
+
+def wakeups(pid: int) -> int | None:
+    """A count that grows whenever a process's main thread has run and stopped again. None if the process is gone."""
+    counts = re.findall(r"ctxt_switches:\s*(\d+)", read_text(f"/proc/{pid}/status"))
+    return sum(map(int, counts)) if counts else None
+
+
+def peak_memory(pid: int) -> int:
+    found = re.search(r"VmHWM:\s*(\d+)", read_text(f"/proc/{pid}/status"))
+    return int(found[1]) * 1024 if found else 0
+
+
+def kernel_function(pid: int) -> str:
+    """Where a process's main thread sleeps, such as "do_wait". It is "0" for one that runs."""
+    return read_text(f"/proc/{pid}/wchan")
+
+
+def is_python(pid: int) -> bool:
+    with suppress(OSError):
+        return os.path.basename(os.readlink(f"/proc/{pid}/exe")).startswith("python")
+    return False
+
+
+def is_loader_worker(pid: int) -> bool:
+    return read_text(f"/proc/{pid}/comm") == "pt_data_worker"  # the name that torch gives it
+
+
+def has_gpu_open(pid: int | str = "self") -> bool:
+    return any(path.startswith(_GPU_FILES) for path in open_files(pid).values())
+
+
 def has_terminal() -> bool:
     """Whether this process has a controlling terminal."""
     own = stat(os.getpid())
     return own is None or own.has_terminal
+
+
+def writes_to_terminal(pid: int) -> bool:
+    return os.path.realpath(f"/proc/{pid}/fd/1").startswith(("/dev/pts/", "/dev/tty"))
 
 
 def lineage(pid: int) -> list[int]:

@@ -39,6 +39,13 @@ def count_of(number: int, noun: str) -> str:
     return f"1 {noun}" if number == 1 else f"{number} {noun}s"
 
 
+def clock(seconds: float) -> str:
+    """Gives "0:01:30", or "2 days, 3:00:00"."""
+    from datetime import timedelta
+
+    return str(timedelta(seconds=int(seconds)))
+
+
 def fold_hosts(hosts: Iterable[str]) -> str:
     """Writes hosts as Slurm does: n01, n02 and n07 are "n[01-02,07]"."""
     families: dict[tuple[str, int, str], set[int]] = {}

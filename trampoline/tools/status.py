@@ -1,136 +1,148 @@
-"""`trampoline status`: find the user's running job, and print what its coordinator says of it."""
+"""`trampoline status`: ask a running job's coordinator, or else show the job's record."""
 
-import glob
 import json
-import os
-import socket
-import threading
 import time
-from contextlib import closing, suppress
-from dataclasses import dataclass
-from datetime import timedelta
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 
+from ..coordinator import job_records
+from ..coordinator.job_records import Fields
+from ..coordinator.report import KEPT_OF_A_RUN
+from ..diagnosis import record_view
 from ..errors import LaunchError
-from ..protocol import handshake
 from ..protocol import messages as m
-from ..protocol.channel import Channel
-from ..rendezvous import client
-from ..rendezvous.dialer import Dialer
-from ..rendezvous.endpoint import Location
-from ..rendezvous.secret import SecretSource
-from ..system import files, linux, network
+from ..system.ranges import clock
 from ..system.tables import align
+from . import running_jobs
 
-_CONNECT_WAIT = 0.7
-_ANSWER_WAIT = 10.0
-_MAX_AGE = timedelta(days=90)  # after this, a job whose port is refused is taken to have ended
-
-
-@dataclass(frozen=True)
-class _Answering:
-    """A job whose coordinator has picked up."""
-
-    job: m.RunningJob
-    channel: Channel
-    greeting: handshake.Greeting
+_MAX_LISTED = 50
 
 
-def status(name: str | None, as_json: bool, stacks: bool) -> str:
-    """The text about the job of that name, or about the only one. With several, it is a list of them."""
-    jobs = {path: job for path, job in _recorded().items() if not name or name.lower() in map(str.lower, job.names)}
-    found = _call_all(jobs)
-    if len(found) > 1:
-        return _listing([one.job for one in found], as_json)
-    if found:
-        return _ask(found[0], m.StatusWanted(as_json, stacks))
-    if unreachable := [job for path, job in jobs.items() if os.path.exists(path)]:
-        job = unreachable[-1]
+def status(name: str | None, as_json: bool, stacks: bool, lists_all: bool) -> str:
+    """The text about the job of that name, or about the only running one. With several, it is a list of them."""
+    everyone, silent = running_jobs.call()
+    answering = [one for one in everyone if running_jobs.is_named(one.job.names, name)]
+    if len(answering) > 1 and not lists_all:
+        return _running_listing([one.job for one in answering], as_json)
+    records = _records([one.job for one in everyone], silent)
+    named = {path: head for path, head in records.items() if running_jobs.is_named(head["names"], name)}
+    if lists_all:
+        return _listing(list(named.values()), as_json)
+    if answering:
+        text = running_jobs.ask(answering[0], m.StatusWanted(as_json, stacks))
+        return _with_earlier_runs(text, answering[0].job, records, as_json)
+    if name and named:
+        return _ended(list(named)[-1], records, as_json, stacks)
+    if job := next((job for job in reversed(silent) if running_jobs.is_named(job.names, name)), None):
         cause = f"cannot reach job {job.names[0]}: it was killed, or a firewall is in the way"
-        fix = f"if that job still runs, ask from {job.host} or from another of its nodes"
+        fix = (
+            f"if that job still runs, ask from {job.host}; `trampoline status {job.names[0]}` has its last known state"
+        )
         raise LaunchError(f"{cause}, or its coordinator's node {job.host} is lost or silent.", fix)
-    cause = f"you have no running job {name[:80]!r}." if name else "you have no running job."
+    if named:
+        last = list(records.values())[-1]["names"][0]
+        raise LaunchError("you have no running job.", f"see `trampoline status {last}` for the last one, or --all")
+    cause = f"you have no running job {name[:80]!r}, and no record of one." if name else "you have no running job."
     raise LaunchError(cause, "a job shows here once its ranks have met, if it is watched and shares this home")
 
 
-def _recorded() -> dict[str, m.RunningJob]:
-    """The user's jobs by the path of their file, the oldest first."""
-    jobs = {}
-    for path in sorted(glob.glob(f"{glob.escape(files.state_directory())}/*.json")):
-        with suppress(ValueError):
-            jobs[path] = m.decode(files.read_shared(path, must_be_private=True), m.RunningJob)
-    return jobs
+def _records(running: Collection[m.RunningJob], silent: Collection[m.RunningJob]) -> dict[str, Fields]:
+    """The records' heads by path. One that has no end gets the outcome that shows from here."""
+    heads = job_records.heads()
+    live, unreachable = ({job.started for job in jobs} for jobs in (running, silent))
+    requeues = {_job_of(head): head.get("requeues", 0) for head in heads.values()}  # of each job's latest run
+    for head in heads.values():
+        if head["start_time"] in live:
+            head.update(outcome="running", seconds=time.time() - head["start_time"])
+        elif head.get("outcome") == "running":
+            may_run = head["start_time"] in unreachable and head.get("requeues") == requeues[_job_of(head)]
+            head["outcome"] = "unreachable" if may_run else "killed"
+    return heads
 
 
-def _call_all(jobs: dict[str, m.RunningJob]) -> list[_Answering]:
-    """Dials all jobs at once, in threads, since even the look-up of a name can hang. Removes those that are gone."""
-    found: dict[str, _Answering | None] = {}
-
-    def call(path: str, job: m.RunningJob) -> None:
-        if _is_gone(job):
-            files.remove(path)
-        else:
-            found[path] = _call(job)
-
-    deadline = time.monotonic() + _CONNECT_WAIT + 0.1
-    threads = [threading.Thread(target=call, args=item, daemon=True) for item in jobs.items()]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join(max(0, deadline - time.monotonic()))
-    return [answering for path in jobs if (answering := found.get(path))]
+def _job_of(head: Fields) -> str:
+    """What all steps and runs of one job have in common: "4711" for "4711.0"."""
+    return str(head["names"][0]).partition(".")[0]
 
 
-def _call(job: m.RunningJob) -> _Answering | None:
-    endpoint = job.endpoint
-    if network.is_loopback(endpoint.hosts[0]) and job.host != socket.gethostname():
-        return None
-    location = Location(endpoint.key, is_coordinator=False, ports=(endpoint.port,), hosts=tuple(endpoint.hosts))
-    with closing(Dialer(location, _CONNECT_WAIT)) as dialer:
-        for channel, greeting in dialer.greetings():
-            return _Answering(job, channel, greeting)
-    return None
+def _listing(heads: list[Fields], as_json: bool) -> str:
+    """The runs of one job stand together, at the place of its latest."""
+    latest = {_job_of(head): head["start_time"] for head in heads}
+    heads = sorted(heads, key=lambda head: latest[_job_of(head)])
+    if as_json:
+        return json.dumps({"jobs": [{"job": head["names"][0], **head} for head in heads]})
+    if not heads:
+        return "there is no record of a job."
+    with _reading_record():
+        text = record_view.listing(heads[-_MAX_LISTED:])
+    return text if len(heads) <= _MAX_LISTED else f"{text}\n{len(heads) - _MAX_LISTED} older ones are in --json."
 
 
-def _is_gone(job: m.RunningJob) -> bool:
-    """Whether a job was killed, and has left its file.
+def _ended(path: str, records: Mapping[str, Fields], as_json: bool, stacks: bool) -> str:
+    """The latest run in full, below a list of the job's other runs and steps."""
+    head = records[path]
+    if head["version"] != job_records.VERSION:
+        raise LaunchError(f"the record of job {head['names'][0]} is a later release's.", "ask with that release")
+    others = _other_runs(records, head)
+    with _reading_record():
+        body = job_records.body(path)
+        if as_json:
+            fields = {**body, "outcome": head["outcome"], "program": head["program"], "is_final": head["is_final"]}
+            return json.dumps({**fields, "earlier_runs": _earlier_runs(others, head) or body["earlier_runs"]})
+        return _below_list(others, record_view.render(head, body, stacks))
 
-    Its node then refuses the port. But so may a firewall, so that is proof only on the job's own machine.
-    """
-    is_here = job.machine == linux.machine_id()
-    if not is_here and time.time() - job.started < _MAX_AGE.total_seconds():
-        return False
-    host = network.LOOPBACK if is_here else job.endpoint.hosts[0]
+
+def _with_earlier_runs(text: str, job: m.RunningJob, records: Mapping[str, Fields], as_json: bool) -> str:
+    """Adds to a running job's answer the runs that it had before a requeue."""
+    head = next((head for head in records.values() if head["start_time"] == job.started), None)
+    if not (head and head["requeues"]):
+        return text
+    others = _other_runs(records, head)
+    with _reading_record():
+        if as_json:
+            return json.dumps({**json.loads(text), "earlier_runs": _earlier_runs(others, head)})
+        return _below_list(others, text)
+
+
+def _other_runs(records: Mapping[str, Fields], head: Fields) -> dict[str, Fields]:
+    """Of the same job. After a requeue, Slurm may number its steps anew or count on."""
+    same = {path: one for path, one in records.items() if _job_of(one) == _job_of(head)}
+    return {path: one for path, one in same.items() if one["start_time"] != head["start_time"]}
+
+
+def _earlier_runs(others: Mapping[str, Fields], head: Fields) -> list[Fields]:
+    """As the report has them: those before a requeue, or before a new coordinator."""
+    runs = []
+    for path, one in others.items():
+        if one["requeues"] < head["requeues"] or one["run"] == head["run"]:
+            body = job_records.body(path) | {"outcome": one["outcome"]}
+            runs.append({name: body[name] for name in KEPT_OF_A_RUN})
+    return runs
+
+
+def _below_list(others: Mapping[str, Fields], text: str) -> str:
+    if not others:
+        return text
+    return f"other runs of this job:\n{record_view.listing(list(others.values())[-_MAX_LISTED:])}\n\n{text}"
+
+
+@contextmanager
+def _reading_record() -> Iterator[None]:
     try:
-        socket.create_connection((host, job.endpoint.port), _CONNECT_WAIT / 3).close()
-    except OSError as error:
-        return isinstance(error, ConnectionRefusedError)
-    return False
+        yield
+    except (OSError, ValueError, TypeError, LookupError, AttributeError) as error:
+        cause = f"a record in {job_records.directory()} is damaged ({type(error).__name__})."
+        raise LaunchError(cause, "remove that job's file there") from None
 
 
-def _ask(answering: _Answering, request: m.StatusWanted) -> str:
-    job, channel, greeting = answering.job, answering.channel, answering.greeting
-    if greeting.protocol != handshake.PROTOCOL:
-        raise handshake.release_mismatch("this command", f"job {job.names[0]}", greeting.release)
-    is_admitted = client.authenticate(channel, greeting, SecretSource(job.endpoint.token), _ANSWER_WAIT)
-    if is_admitted is False:
-        raise LaunchError(f"job {job.names[0]} does not accept the token in its file.", "leave that file as it is")
-    if is_admitted:
-        with suppress(OSError):
-            channel.socket.settimeout(_ANSWER_WAIT)
-            channel.send(request)
-            if isinstance(reply := channel.receive_one(), m.StatusText):
-                return reply.text
-    raise LaunchError(f"job {job.names[0]} did not answer.", "it may just have ended; ask again")
-
-
-def _listing(jobs: list[m.RunningJob], as_json: bool) -> str:
+def _running_listing(jobs: list[m.RunningJob], as_json: bool) -> str:
     named = {_unique_name(job, jobs): job for job in jobs}
     if as_json:
         rows = [{"job": name, "program": job.program, "world_size": job.size} for name, job in named.items()]
         return json.dumps({"jobs": rows})
     lines = [("job", "program", "ranks", "up")]
     for name, job in named.items():
-        lines.append((name, job.program, str(job.size), str(timedelta(seconds=int(time.time() - job.started)))))
+        lines.append((name, job.program, str(job.size), clock(time.time() - job.started)))
     return f"{align(lines)}\nname one: trampoline status {list(named)[-1]}"
 
 

@@ -10,6 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "gpus.h"
@@ -206,14 +207,20 @@ cudaError_t cudaStreamQuery(cudaStream_t stream) { return is_done(take_ticket())
 
 struct CUevent_st {
   long ticket;
+  int is_timed;
+  struct timespec time; /* at which the GPU has come to it */
 };
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) {
   *event = calloc(1, sizeof **event);
+  (*event)->is_timed = !(flags & cudaEventDisableTiming);
   return open_context();
 }
 
+static void note_time(const Work *work) { clock_gettime(CLOCK_MONOTONIC, work->to); }
+
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  if (event->is_timed && !is_capturing()) enqueue((Work){note_time, .to = &event->time});
   event->ticket = take_ticket();
   return cudaSuccess;
 }
@@ -230,7 +237,7 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
 }
 
 cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t from, cudaEvent_t to) {
-  *milliseconds = 1;
+  *milliseconds = (to->time.tv_sec - from->time.tv_sec) * 1e3 + (to->time.tv_nsec - from->time.tv_nsec) / 1e6;
   return cudaSuccess;
 }
 

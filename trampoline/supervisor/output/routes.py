@@ -43,11 +43,12 @@ class Routes:
         self._scratch: str | None = None
         self._attempt = -1
         self._tee: Tee | None = None
-        self._error_logs: dict[int, str] = {}  # by rank, where the console does not get standard error
+        self._error_logs: dict[int, str] = {}  # by rank
+        self._hidden: set[int] = set()  # the ranks whose standard error goes to that file alone
 
     def begin_attempt(self, task: m.TaskAssignment) -> None:
         is_first, self._attempt = self._attempt < 0, task.job.attempt
-        self._error_logs = {}
+        self._error_logs, self._hidden = {}, set()
         if self._tee:
             self._tee.end_streams()
         if is_first and self._options.needs_supervisor and not self._options.log_dir:
@@ -64,8 +65,10 @@ class Routes:
             plan = replace(plan, log_directory=attempt_directory(self._scratch, self._attempt))
         routes = {fd: self._route(place, fd) for fd in (1, 2)}
         plan = replace(plan, logged=[fd for fd, route in routes.items() if route.to_file and not route.to_console])
-        if 2 in plan.logged:
+        if routes[2].to_file:
             self._error_logs[place.rank] = log_path(plan, place.rank, 2)
+        if 2 in plan.logged:
+            self._hidden.add(place.rank)
         if self._options.is_agent and (path := self._error_file(place.rank, plan)):
             plan = replace(plan, variables={**plan.variables, "TORCHELASTIC_ERROR_FILE": path})
         return plan
@@ -74,13 +77,16 @@ class Routes:
         """The descriptors that take the place of the rank's 1 and 2, where it does not keep or open them itself."""
         return m.Descriptors(new_stdout=self._open(place, plan, 1), new_stderr=self._open(place, plan, 2))
 
-    def hidden_stderr(self, rank: int) -> str:
-        """The last lines of a rank's standard error, if the console has not shown them."""
-        tail = self._tee.tail(rank) if self._tee else b""
-        with suppress(KeyError, OSError), open(self._error_logs[rank], "rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
-            tail = file.read(_TAIL_BYTES)
-        return "\n".join(tail.decode(errors="replace").splitlines()[-_TAIL_LINES:])
+    def error_log(self, rank: int) -> tuple[str, str]:
+        """The last lines of a rank's standard error, if the console has not shown them, and the path of its file."""
+        path, tail = self._error_logs.get(rank, ""), self._tee.tail(rank) if self._tee else b""
+        if rank in self._hidden:
+            with suppress(OSError), open(path, "rb") as file:
+                file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
+                tail = file.read(_TAIL_BYTES)
+        return "\n".join(tail.decode(errors="replace").splitlines()[-_TAIL_LINES:]), path if os.path.isfile(
+            path
+        ) else ""
 
     def close(self) -> None:
         """Returns once all that the ranks have written is out."""
@@ -98,7 +104,8 @@ class Routes:
         is_teed = _names(options.tee, place.local_rank, fd)
         is_redirected = _names(options.redirects, place.local_rank, fd)
         to_file = is_redirected or options.log_dir is not None
-        is_file_only = is_redirected or (to_file and not has_filter)
+        stays_on_console = place.rank == 0 and not (options.tee or options.redirects)
+        is_file_only = is_redirected or (to_file and not (has_filter or stays_on_console))
         to_console = is_selected and (is_teed or not is_file_only)
         # Under a filter, a reader that goes away must end no rank. A terminal stays, since programs ask for one.
         is_copied = to_console and (is_teed or to_file or (has_filter and not os.isatty(fd)))

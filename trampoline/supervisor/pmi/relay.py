@@ -3,7 +3,7 @@
 import os
 import re
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from ...launchers.identity import Identity
@@ -47,9 +47,9 @@ class LauncherPmi:
             self._loop.on_readable(rank, lambda: self._forward(rank, slurm))
             self._loop.on_readable(slurm, lambda: self._forward(slurm, rank))
 
-    def hide(self) -> None:
+    def hide(self, but: Collection[str] = ()) -> None:
         """Keeps the socket and its variables from the ranks. They describe the task, and would mislead MPI."""
-        for name in [name for name in os.environ if name.startswith(_VARIABLES)]:
+        for name in [name for name in os.environ if name.startswith(_VARIABLES) and name not in but]:
             del os.environ[name]
         if self._fd is not None:
             os.set_inheritable(self._fd, False)

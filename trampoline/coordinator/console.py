@@ -1,0 +1,54 @@
+"""The files that have the job's own output, and printing there once Slurm is ending the job."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+
+from ..errors import log
+from ..system import processes
+from ..system.commands import Commands, Outcome
+
+_QUESTION_TIME = 3.0  # seconds
+
+
+def find_files(commands: Commands, found: Callable[[list[str]], None]) -> None:
+    """Gives `found` the files of the nearest ancestor that writes to any, such as mpirun; else the batch job's."""
+    for pid in processes.lineage(os.getpid()):
+        if not processes.command_line(pid)[:1] or processes.command_line(pid)[0].startswith("slurmstepd"):
+            break
+        if paths := _regular_files([f"/proc/{pid}/fd/1", f"/proc/{pid}/fd/2"]):
+            found(paths)
+            return
+        if processes.writes_to_terminal(pid):
+            return
+    if _is_batch_job():
+        from ..launchers import scontrol
+
+        def answered(outcome: Outcome) -> None:
+            with suppress(scontrol.SlurmError):
+                job = scontrol.parse_job(outcome.output)
+                found([path for path in dict.fromkeys([job.stdout, job.stderr]) if path])
+
+        commands.start(scontrol.show_job_command(), scontrol.environment(), scontrol.TIMEOUT, answered)
+
+
+def log_after_sigterm(text: str) -> None:
+    """When Slurm ends a batch job, srun dies with its script, and passes on no more of the tasks' output."""
+    if _is_batch_job():
+        from ..launchers import scontrol
+
+        with suppress(scontrol.SlurmError, OSError):
+            job = scontrol.show_job(_QUESTION_TIME)
+            if not job.is_running and os.path.isfile(job.stderr):
+                with open(job.stderr, "ab") as file:
+                    log(text, file.fileno())
+                return
+    log(text)
+
+
+def _is_batch_job() -> bool:
+    return "SLURM_JOB_ID" in os.environ and os.environ.get("ENVIRONMENT") == "BATCH"
+
+
+def _regular_files(links: list[str]) -> list[str]:
+    return list(dict.fromkeys(os.path.realpath(link) for link in links if os.path.isfile(link)))
