@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from harness import FAULTS, GPU_SUM, TORCH, failing
+from harness import FAULTS, GPU_SUM, HAS_REAL_GPU, TORCH, failing
 
 SRUN = "srun -N3 -n3 trampoline"
 OWN_GROUP = "dist.init_process_group('nccl')"
@@ -220,3 +220,66 @@ dist.barrier(); torch.cuda.synchronize()
     result = stand_in.run(f"srun -N3 -n3 {line}", timeout=240).ok()
     assert "n02 has 3 GPUs, and had 4 at the start" in result.said and "n03 takes the place of n02" in result.said
     assert result.rows[-1]["total"] == 3 and result.rows[-1]["backend"] == "nccl"
+
+
+@pytest.mark.parametrize(
+    "load, kernels, order, true",
+    [
+        (0.09, (0.03, 0.03), "load(); compute(); sync()", (0.75, 0, 0.25)),
+        (0.08, (0.1, 0.1), "compute(); load(); sync()", (0, 0, 1)),
+        (0.1, (0.06, 0.06), "compute(); load(); sync()", (0.4, 0, 0.6)),
+        (0, (0.023, 0.113), "load(); compute(); dist.all_reduce(loss); sync()", (0, 0.4, 0.6)),
+    ],
+)
+@pytest.mark.sample(2)
+def test_time_shares(gpu, load, kernels, order, true):
+    """The host's wait for a batch costs nothing while the GPU has work."""
+    ranks = 2 if "all_reduce" in order else 1
+    if ranks > 1 and HAS_REAL_GPU:
+        pytest.skip("needs a GPU for each rank")
+    gpu.program(f"""{TORCH}
+from gpu_kit import kernel
+loss, compute = torch.tensor([0.0], device="cuda"), kernel({kernels}[RANK])
+batches = iter(torch.utils.data.DataLoader(range(1000), collate_fn=lambda _: time.sleep({load})))
+load, sync = lambda: next(batches), loss.item
+for step in range({60 * ranks**2}):
+    {order}
+""")
+    result = gpu.run(f"srun -N{ranks} -n{ranks} trampoline --report run.json python p.py").ok()
+    assert tuple(gpu.report()["time_shares"].values()) == pytest.approx(true, abs=0.1)
+    assert ("waited for data" in result.said) == (true[0] > 0.5)
+
+
+def test_status_shows_the_gpu(gpu):
+    gpu.program(f"{TORCH}kept = torch.empty(1 << 30, dtype=torch.uint8, device='cuda'); meet(); wait_for('go')")
+    ask = "until trampoline status --json >json && ! grep -q 'gpu_percent.: null' json; do sleep 0.2; done"
+    gpu.run(f"{SRUN} python p.py & wait_for up0 up1 up2; {ask}; trampoline status >text; touch go; wait $!").quiet()
+    for rank in gpu.report("json")["ranks"]:
+        assert 1 << 30 <= rank["gpu_memory_bytes"] < rank["gpu_total_memory_bytes"] and 0 <= rank["gpu_percent"] <= 100
+    assert "GPU memory" in gpu.read("text")
+
+
+def test_each_trial_of_a_sweep_has_its_own_gpu(gpus):
+    gpus.program(f"""{TORCH}from gpu_kit import uuid
+dist.all_reduce(total := torch.tensor([1], device="cuda"))
+show(rank=int(os.environ["TRAMPOLINE_TRIAL"]), uuid=uuid(), count=torch.cuda.device_count(), total=total.item())
+""")
+    result = gpus.run("srun -N1 -n3 trampoline --independent python p.py", CUDA_VISIBLE_DEVICES="1,3").ok()
+    first, second, third = result.column("uuid")
+    assert first == third != second and result.column("count") == result.column("total") == [1] * 3
+
+
+@pytest.mark.full
+def test_a_cuda_graph_is_captured_around_a_loader(gpu):
+    """The wrapper records CUDA events around a loader's calls, which a capture must not see."""
+    gpu.program(f"""{TORCH}
+total, graph = torch.tensor([0.0], device="cuda"), torch.cuda.CUDAGraph()
+batches = iter(torch.utils.data.DataLoader(range(9), collate_fn=lambda _: time.sleep(0.05)))
+next(batches), next(batches)
+with torch.cuda.graph(graph):
+    next(batches), next(batches)
+    total += 1
+graph.replay(), next(batches)
+show(total=total.item())
+""")
+    assert gpu.run("trampoline --watch python p.py").quiet().column("total") == [float(HAS_REAL_GPU)]

@@ -75,3 +75,31 @@ def test_a_time_limit(cluster, line, warning):
     first, second = ([row["step"] for row in rows if row["is_requeued"] == flag] for flag in (False, True))
     assert len(second) == 5 and second[0] > 2 and "Restarts=1" in cluster.read("job")
     assert "--max-requeues" not in line or second[0] >= first[-1]  # Trainer may save in the middle of a step
+
+
+@pytest.mark.parametrize("name", ["accelerate", "trainer", "lightning 1 1", "deepspeed"])
+@pytest.mark.sample(1)
+def test_the_trials_of_a_sweep_do_not_merge(cluster, name):
+    """Each framework looks for a world of its own accord: in torch's variables, in MPI's and in Slurm's."""
+    result = run(cluster, f"srun -N2 --ntasks-per-node=1 --mpi=pmi2 trampoline --independent -- python p.py {name}")
+    assert result.column("size") == [1, 1] and len(set(map(str, result.column("weights")))) == 2
+    assert "2 of 2 trials" in result.said
+
+
+@pytest.mark.full
+def test_jax_is_no_stall(cluster):
+    cluster.write(
+        "sums.py",
+        """
+        import os, time, jax
+        from jax.experimental import multihost_utils
+        address = "{MASTER_ADDR}:{MASTER_PORT}".format(**os.environ)
+        jax.distributed.initialize(address, 2, int(os.environ["RANK"]))
+        for _ in range(12):
+            time.sleep(1)
+            ranks = multihost_utils.process_allgather(jax.process_index())
+        print(ranks.sum())
+        """,
+    )
+    result = run(cluster, "srun -N2 -n2 trampoline --stall-timeout 4 --stall-warning 4 --grace 0 python sums.py")
+    assert result.out.split()[-2:] == ["1", "1"] and not result.said

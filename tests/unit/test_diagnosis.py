@@ -6,7 +6,7 @@ import time
 import pytest
 
 from trampoline.boot.waits import WaitMeter
-from trampoline.diagnosis import blame, status_view, straggler
+from trampoline.diagnosis import blame, stalls, status_view, straggler
 from trampoline.diagnosis.records import RankRecord
 from trampoline.protocol import messages as m
 
@@ -62,3 +62,24 @@ def test_stragglers(seed):
     assert sampled(lambda _: (0.05, 0.1, 0.05), seed).rank == 1
     assert sampled(lambda step: (0.05 + 2 * (step % 5 == 0), 0.05, 0.05), seed) is None
     assert sampled(lambda _: [0.05 + dice.expovariate(30) for _ in range(3)], seed) is None
+
+
+def still(seconds, blocked=0, asleep=0, steps=0, state="running"):
+    return m.Snapshot(0, 0, state, "", 0, 0, work=m.Work(steps), stillness=m.Stillness(seconds, blocked, asleep))
+
+
+@pytest.mark.parametrize(
+    "snapshots, stalled, for_the_warning",
+    [
+        ([still(90, blocked=80), still(70)], 70, 70),
+        ([still(90, blocked=1), still(90)], 1, 1),  # one has just come to a barrier, after work that nobody saw
+        ([still(90, asleep=90), still(90)], 0, 0),
+        ([still(90, asleep=90), still(90, asleep=60)], 60, 60),
+        ([still(90, steps=5), still(80, steps=5)], 0, 80),
+        ([still(90), still(0, blocked=85, state="stopped")], 85, 85),
+        ([still(90, blocked=90, state="stopped")] * 2, 0, 0),
+        ([], 0, 0),
+    ],
+)
+def test_a_stall_needs_evidence(snapshots, stalled, for_the_warning):
+    assert (stalls.stalled_for(snapshots), stalls.still_for(snapshots)) == (stalled, for_the_warning)

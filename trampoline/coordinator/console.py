@@ -1,7 +1,7 @@
 """The files that have the job's own output, and printing there once Slurm is ending the job."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from ..errors import log
@@ -14,7 +14,7 @@ _QUESTION_TIME = 3.0  # seconds
 def find_files(commands: Commands, found: Callable[[list[str]], None]) -> None:
     """Gives `found` the files of the nearest ancestor that writes to any, such as mpirun; else the batch job's."""
     for pid in processes.lineage(os.getpid()):
-        if not processes.command_line(pid)[:1] or processes.command_line(pid)[0].startswith("slurmstepd"):
+        if (pid == 1 and pid != os.getpid()) or "".join(processes.command_line(pid)).startswith(("slurmstepd", "sshd")):
             break
         if paths := _regular_files([f"/proc/{pid}/fd/1", f"/proc/{pid}/fd/2"]):
             found(paths)
@@ -32,9 +32,9 @@ def find_files(commands: Commands, found: Callable[[list[str]], None]) -> None:
         commands.start(scontrol.show_job_command(), scontrol.environment(), scontrol.TIMEOUT, answered)
 
 
-def log_after_sigterm(text: str) -> None:
+def log_at_the_end(text: str, signals: Collection[str]) -> None:
     """When Slurm ends a batch job, srun dies with its script, and passes on no more of the tasks' output."""
-    if _is_batch_job():
+    if "SIGTERM" in signals and _is_batch_job():
         from ..launchers import scontrol
 
         with suppress(scontrol.SlurmError, OSError):

@@ -1,12 +1,11 @@
 """The coordinator after the rendezvous. It feeds the tasks' messages to recovery.py, and carries out its actions."""
 
-import signal
 import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
-from ..diagnosis import blame, init_check, stacks, stalls, summary
-from ..diagnosis.records import Failure, RankRecord, latest_snapshots
+from ..diagnosis import blame, init_check, stacks, summary
+from ..diagnosis.records import Failure, RankRecord
 from ..errors import LaunchError, log
 from ..options import Options
 from ..protocol import messages as m
@@ -16,9 +15,9 @@ from ..system import network
 from ..system.commands import Commands
 from ..system.loop import Alarm, Loop
 from ..system.ranges import fold_hosts
-from ..system.signals import ENDING_SIGNALS, signal_name
 from . import console, recovery, state
 from .attempt import Attempt
+from .hang import HangCheck
 from .membership import Assignments
 from .progress_watch import ProgressWatch
 from .report import Report
@@ -49,6 +48,7 @@ class Coordinator:
         self._own = server.membership.own.id
         self._recovery = recovery.Recovery(options, server.membership, self._culprit)
         self._attempt = Attempt({})
+        self._hang = HangCheck(loop, report, self._attempt)
         self._alarm = Alarm(loop, lambda: self._step(self._own, state.Tick()))
         self._survey = Survey(loop, self._send_to_running)
         self._status = StatusServer(loop, self._survey, report)
@@ -58,7 +58,6 @@ class Coordinator:
         self._shows_stacks_until = 0.0
         self._is_silent = False  # somebody else prints the summary
         self._is_cut_off = False
-        self._is_waiting_for_signals = False
         self._silent_nodes: dict[str, str] = {}  # those that have been given up, with their addresses
         self._quiet_until: dict[str, float] = {}  # by node: no second warning before this
 
@@ -103,6 +102,7 @@ class Coordinator:
 
     def _follow_attempt(self, assignments: Assignments) -> None:
         self._attempt = Attempt(assignments)
+        self._hang = HangCheck(self._loop, self._report, self._attempt)
         self._report.begin_attempt(assignments.values(), self._attempt.ranks)
         self._report.save("running")
 
@@ -154,8 +154,8 @@ class Coordinator:
         self._step(member, message)
         if isinstance(message, m.RankEnded):
             self._follow_groups(message)
-        elif isinstance(message, m.Signalled) and message.name in map(signal_name, ENDING_SIGNALS):
-            self._ending_signal_came(message.name)
+        elif isinstance(message, m.Signalled):
+            self._hang.signalled(member, message.name, is_last=self._job.is_signalled)
 
     def _follow_groups(self, message: m.Message) -> None:
         for answer in self._attempt.groups.take(message):
@@ -184,28 +184,6 @@ class Coordinator:
     def _stalled(self, snapshots: Snapshots) -> None:
         self._snapshots = snapshots
         self._step(self._own, state.Stalled())
-
-    def _ending_signal_came(self, name: str) -> None:
-        """Ranks that hang in a collective never run their handler, so the job may be killed whole before long."""
-        check = partial(self._explain_hang, self._attempt, f"{name} came", 128 + signal.Signals[name])
-        if self._job.is_signalled:
-            check()
-        elif not self._is_waiting_for_signals:  # a lost node's task never reports its own
-            self._is_waiting_for_signals = True
-            self._loop.after(state.SIGNAL_SPREAD / 2, check)
-
-    def _explain_hang(self, attempt: Attempt, ending: str, status: int) -> None:
-        """Says where the ranks were, if the job had long been still when it was ended from outside."""
-        report, self._is_waiting_for_signals = self._report, False
-        if attempt is not self._attempt or report.hang or report.failure:
-            return
-        ended_well = {record.rank for record in attempt.ranks if record.end == m.End("exit")}
-        snapshots = {rank: one for rank, one in latest_snapshots(attempt.ranks).items() if rank not in ended_well}
-        if stalls.is_hung(snapshots.values()):
-            report.hang = summary.hung(attempt.ranks, snapshots, ending, status)
-            self._say(report.hang.summary)
-            report.save("signalled")
-            report.save_record("signalled", status)
 
     def _explain_stop_at_work(self) -> None:
         cause, text = self._job.cause, summary.stopped_at_work(self._options)
@@ -356,9 +334,7 @@ class Coordinator:
 
     def _end_attempt(self, reason: str) -> None:
         report, ranks = self._report, self._attempt.ranks
-        if reason in ("signalled", "time-limit"):
-            ending = f"{report.signals[-1]} came" if reason == "signalled" and report.signals else "its time ran out"
-            self._explain_hang(self._attempt, ending, self._recovery.status)
+        self._hang.attempt_ended(reason, self._recovery.status)
         if (trial := self._job.first_failed_trial) and not report.failure:
             report.fail(summary.rank_failed(trial.rank, ranks, {}, self._options, 0, False), is_printed=False)
         elif report.failure and "failed first" in report.failure.summary and summary.have_all_raised(ranks):
@@ -414,11 +390,13 @@ class Coordinator:
         report = self._report
         self._server.close()
         self._loop.after(_DRAIN if report.failure else 0, partial(self._release, finish))
+        lines = report.closing_remarks()
         if self._options.independent and report.ranks:
             from ..diagnosis import sweep
 
-            self._say(sweep.table(report.ranks, report.log_directory or ""))
-        self._say("\n".join(report.closing_remarks()))
+            lines.insert(0, sweep.table(report.ranks, report.log_directory or ""))
+        if lines:
+            console.log_at_the_end("\n".join(lines), report.signals)
         report.note_requeued(bool(finish.requeue_cause))
         report.save(self._outcome(), final=True)
         report.save_record(self._outcome(), finish.status, final=True)
@@ -474,13 +452,6 @@ class Coordinator:
         if self._loop.now >= self._shows_stacks_until:
             self._shows_stacks_until = float("inf")
             self._survey.take(self._attempt.ranks, _STACKS_WAIT, show)
-
-    def _say(self, text: str) -> None:
-        """Prints what may come after the scheduler has ended the job."""
-        if text and "SIGTERM" in self._report.signals:
-            console.log_after_sigterm(text)
-        elif text:
-            log(text)
 
     def _log_once(self, text: str) -> None:
         if text and text not in self._notices:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from ..diagnosis import stalls, summary
+from ..diagnosis import stacks, stalls, summary
 from ..diagnosis.records import RankRecord
 from ..errors import log
 from ..options import Options
@@ -39,6 +39,7 @@ class ProgressWatch:
         self._save_record = save_record
         self._saved_at = loop.now
         self._has_warned = False  # of the present stillness
+        self._warned_at: set[frozenset[str]] = set()
 
     def start(self) -> None:
         self._look_again(still=0, stalled=0)
@@ -60,9 +61,16 @@ class ProgressWatch:
         if options.stall_timeout and stalled >= options.stall_timeout and has_all_answers:
             self._stalled(snapshots)
         elif is_overdue and not self._has_warned:
-            log(summary.stall_warning(ranks, snapshots))
+            self._warn(ranks, snapshots)
         self._has_warned = is_overdue
         self._look_again(still, stalled)
+
+    def _warn(self, ranks: Sequence[RankRecord], snapshots: Snapshots) -> None:
+        """A pause that comes again at the same lines, such as a long evaluation, gets no second warning."""
+        lines = frozenset(stacks.where(snapshot.stack).partition(" > ")[0] for snapshot in snapshots.values())
+        if lines not in self._warned_at:
+            self._warned_at.add(lines)
+            log(summary.stall_warning(ranks, snapshots))
 
     def _look_again(self, still: float, stalled: float) -> None:
         now, options = self._loop.now, self._options

@@ -267,6 +267,7 @@ class Report:
 
 
 def _rank_fields(record: RankRecord) -> dict[str, object]:
+    sighting = places.last(record)
     return {
         "rank": record.rank,
         "host": record.host,
@@ -278,8 +279,8 @@ def _rank_fields(record: RankRecord) -> dict[str, object]:
         "end": record.end and record.end.kind,
         "status": record.end.status if record.end and record.end.kind != "unwatched" else None,
         "peak_memory_bytes": record.peak_memory_bytes,
-        "steps": record.snapshot and record.snapshot.work.steps,
-        "where": places.last(record).where,
+        "steps": sighting.counted and sighting.counted.work.steps,
+        "where": sighting.where,
     }
 
 
@@ -288,7 +289,7 @@ def _place_fields(place: places.Place) -> dict[str, str]:
     return {
         "ranks": places.ranks(place),
         "nodes": places.nodes(place),
-        "steps": places.span(one.snapshot.work.steps for one in place if one.snapshot),
+        "steps": places.span(one.counted.work.steps for one in place if one.counted),
         "end": "/".join(sorted({places.result(one.record.end) for one in place})[:3]),
         "where": place[0].where,
         "stack": place[0].stack,

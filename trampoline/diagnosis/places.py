@@ -30,6 +30,12 @@ class Sighting:
     stack: str
 
     @property
+    def counted(self) -> Snapshot | None:
+        """The latest snapshot, if it has the rank's own counts."""
+        snapshot = self.snapshot or self.record.snapshot
+        return snapshot if snapshot and snapshot.has_counts else None
+
+    @property
     def is_waiting(self) -> bool:
         return self.snapshot is not None and self.snapshot.entered > self.snapshot.completed
 

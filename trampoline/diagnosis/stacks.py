@@ -56,7 +56,8 @@ def from_py_spy(output: str, pid: int) -> str:
         # Under --nonblocking the system's ids may be missing. Python lists its oldest thread last.
         main = next((one for one in threads if one["os_thread_id"] == pid), threads[-1])
         calls = [call for call in reversed(main["frames"]) if not call["filename"].startswith(_PACKAGE + os.sep)]
-        return "\n".join(f'File "{call["filename"]}", line {call["line"]} in {call["name"]}' for call in calls)
+        places = ((call["filename"], call["line"], call["name"].rpartition(".")[2]) for call in calls)  # no class
+        return "\n".join(f'File "{path}", line {line} in {function}' for path, line, function in places)
     return ""
 
 

@@ -69,7 +69,7 @@ def render(job: JobView, ranks: Sequence[RankRecord], snapshots: Mapping[int, Sn
 
 
 def _rank_fields(sighting: places.Sighting, with_stack: bool) -> dict[str, object]:
-    record, snapshot = sighting.record, sighting.snapshot
+    record, snapshot, counted = sighting.record, sighting.snapshot, sighting.counted
     gpu = snapshot.gpu if snapshot else None
     return {
         "rank": record.rank,
@@ -77,9 +77,9 @@ def _rank_fields(sighting: places.Sighting, with_stack: bool) -> dict[str, objec
         "phase": record.phase,
         "state": sighting.state,
         "where": sighting.where,
-        "steps": record.snapshot and record.snapshot.work.steps,
-        "collectives_entered": snapshot and snapshot.entered,
-        "collectives_completed": snapshot and snapshot.completed,
+        "steps": counted and counted.work.steps,
+        "collectives_entered": counted and counted.entered,
+        "collectives_completed": counted and counted.completed,
         "cpu_percent": snapshot and round(snapshot.cpu * 100),
         "memory_bytes": snapshot and snapshot.memory_bytes,
         "gpu_percent": gpu and gpu.percent,
@@ -108,14 +108,15 @@ def _table(grouped: Sequence[places.Place]) -> str:
 
 def _line(place: places.Place) -> dict[str, str]:
     snapshots = [one.snapshot for one in place if one.snapshot]
+    counted = [one.counted for one in place if one.counted]
     gpus = [snapshot.gpu for snapshot in snapshots if snapshot.gpu]
     is_waiting = all(one.is_waiting for one in place)
     return {
         "ranks": places.ranks(place),
         "nodes": places.nodes(place),
         "phase": place[0].record.phase,
-        "step": places.span(one.record.snapshot.work.steps for one in place if one.record.snapshot),
-        "collectives": places.span((one.completed for one in snapshots), ", waiting" if is_waiting else ""),
+        "step": places.span(one.work.steps for one in counted),
+        "collectives": places.span((one.completed for one in counted), ", waiting" if is_waiting else ""),
         "CPU": places.span((round(one.cpu * 100) for one in snapshots), "%"),
         "memory": places.span((one.memory_bytes >> 20 for one in snapshots), " MiB"),
         "GPU": places.span((gpu.percent for gpu in gpus), "%"),

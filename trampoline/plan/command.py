@@ -52,6 +52,8 @@ class Command:
     def name(self) -> str:
         """The script or module, without its arguments."""
         parsed = pyargs.parse(self.python_args) if self.interpreter else None
+        if os.path.basename(self.argv[0]) in ("sh", "bash", "zsh") and self.argv[1:] and os.path.isfile(self.argv[1]):
+            return os.path.basename(self.argv[1])
         return os.path.basename(parsed.target if parsed and parsed.kind in ("script", "module") else self.argv[0])
 
     def wrapped(self, words: Sequence[str], fields: Mapping[str, object]) -> "Command":

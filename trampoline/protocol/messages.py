@@ -379,6 +379,7 @@ class Snapshot(Message):
     work: Work = Work()
     moves: int = 0  # it grows whenever boot has seen progress
     is_blocked: bool = False
+    has_counts: bool = True  # a command that is not Python gives none
     cpu: float = 0  # in cores
     memory_bytes: int = 0
     peak_memory_bytes: int = 0

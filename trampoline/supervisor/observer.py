@@ -34,17 +34,19 @@ class Observer:
         self._commands = commands
         self._pid = pid
         self._tell = tell
-        self._latest = m.Snapshot(m.UNASKED, rank, "running", "", 0, 0)
+        self._latest = m.Snapshot(m.UNASKED, rank, "running", "", 0, 0, has_counts=False)
         self._counted_at = loop.now  # when boot has given its counts
         self._clock = StillnessClock(loop.now)
         self._run_queue = RunQueueMeter()
         self._probes: dict[int, Probe] = {}  # by round
         self._own_rounds = itertools.count(m.UNASKED - 1, -1)
         self._has_looked_closer = False
+        self._is_script = False
         self._is_over = False
 
-    def start(self, interval: float) -> None:
+    def start(self, interval: float, is_script: bool) -> None:
         """Call it when the rank has reached the program."""
+        self._is_script = is_script
         self._clock.excuse(self._loop.now, 0)
         self._tick(interval)
 
@@ -94,7 +96,7 @@ class Observer:
             done(replace(snapshot, groups=finding.answer.groups) if finding.answer else snapshot)
 
         pid = self._pid()
-        probe = Probe(self._loop, self._commands, pid, request.seconds, lambda: self.can_answer, found)
+        probe = Probe(self._loop, self._commands, pid, self._is_script, request.seconds, lambda: self.can_answer, found)
         self._probes[request.round] = probe
         probe.start()
         if self.can_answer:
@@ -106,7 +108,7 @@ class Observer:
             return
         before = self._latest
         is_fuller = bool(finding.stack) and before.stack.startswith(f"{finding.stack}\n[")
-        peak = max(before.peak_memory_bytes, processes.peak_memory(pid))
+        peak = max(before.peak_memory_bytes, finding.peak_memory_bytes)
         stack = before.stack if is_fuller else finding.stack
         self._latest = replace(before, state=finding.state, stack=stack, peak_memory_bytes=peak)
         if finding.state == "holds the GIL":  # boot's last word may be from before that call

@@ -27,12 +27,14 @@ class Finding:
     stack: str
     cpu: float
     memory_bytes: int
+    peak_memory_bytes: int
 
 
 class Probe:
     """Gives `done` a finding within `seconds`, whatever the rank is doing.
 
-    `can_answer` tells whether boot's answer is still to be expected.
+    `can_answer` tells whether boot's answer is still to be expected. A script's CPU use and memory include those of the
+    processes below it.
     """
 
     def __init__(
@@ -40,6 +42,7 @@ class Probe:
         loop: Loop,
         commands: Commands,
         pid: int,
+        is_script: bool,
         seconds: float,
         can_answer: Callable[[], bool],
         done: Callable[[Finding], None],
@@ -53,7 +56,7 @@ class Probe:
         self._done = done
         self._answer: m.Snapshot | None = None
         self._started = time.monotonic()
-        self._first_stat = processes.stat(pid)
+        self._first_stats = processes.stats([pid, *(processes.descendants(pid) if is_script else ())])
 
     def start(self) -> None:
         self._loop.after(_CPU_TIME, self._look)
@@ -83,8 +86,10 @@ class Probe:
     def _finish(self, state: m.RankState, stack: str) -> None:
         if self._answer and state != "running":  # it has come after all
             state, stack = "running", self._answer.stack
-        cpu, memory = 0.0, 0
-        if self._first_stat and (facts := processes.stat(self._pid)):
-            cpu = max(0.0, facts.cpu_seconds - self._first_stat.cpu_seconds) / (time.monotonic() - self._started)
-            memory = facts.resident_bytes
-        self._done(Finding(self._answer, state, stack, cpu, memory))
+        stats = processes.stats(self._first_stats)
+        cpu_seconds = sum(
+            max(0, facts.cpu_seconds - self._first_stats[pid].cpu_seconds) for pid, facts in stats.items()
+        )
+        cpu = cpu_seconds / (time.monotonic() - self._started)
+        memory = sum(facts.resident_bytes for pid, facts in stats.items() if not processes.is_loader_worker(pid))
+        self._done(Finding(self._answer, state, stack, cpu, memory, max(map(processes.peak_memory, stats), default=0)))

@@ -21,7 +21,7 @@ from .observer import Observer
 from .spawn import Process
 
 _DUMP_WAIT = 0.5  # seconds for the rest of a crash dump
-_MAX_DUMP = 1 << 16
+_MAX_DUMP = 1 << 21  # faulthandler writes up to 100 frames for each of 100 threads
 _SHUTDOWN = 30.0  # seconds after the program's end that count toward no stall
 _KILLED_CHILD = re.compile("killed by signal: Killed|exited unexpectedly|signal SIGKILL|SIGKILL: 9|terminated abruptly")
 
@@ -204,7 +204,7 @@ class Rank:
     def _note_end(self, end: m.End) -> None:
         self.end = end
         self.observer.can_answer = False
-        if end.kind != "signal":  # a rank that a signal has killed was as still as it was
+        if not end.status:
             self.observer.excuse(_SHUTDOWN)
 
     def _received(self, message: m.Message) -> None:
@@ -248,7 +248,7 @@ class Rank:
             case m.PhaseChanged():
                 if message.name == "program" and not self._has_reached_program:
                     self._has_reached_program = True
-                    self.observer.start(self._options.progress_interval)
+                    self.observer.start(self._options.progress_interval, is_script=not self._boots)
                 self.phase = message
 
     def _read_dump(self) -> None:

@@ -77,6 +77,6 @@ class _SleepWatch:
         return self._wakeups.keys() == before.keys()
 
     def _look(self, pids: list[int]) -> None:
-        stats = {pid: facts for pid in pids if (facts := processes.stat(pid))}
+        stats = processes.stats(pids)
         self._wakeups = {pid: processes.wakeups(pid) for pid in stats}
         self._cpu_seconds = sum(facts.cpu_seconds for facts in stats.values())

@@ -44,6 +44,11 @@ def stat(pid: int) -> Stat | None:
     )
 
 
+def stats(pids: Iterable[int]) -> dict[int, Stat]:
+    """Of those that exist."""
+    return {pid: facts for pid in pids if (facts := stat(pid))}
+
+
 def is_running(pid: int) -> bool:
     """Whether the process exists and has not exited."""
     found = stat(pid)
@@ -111,16 +116,14 @@ def lineage(pid: int) -> list[int]:
 
 def descendants(pid: int) -> dict[int, Stat]:
     """All processes below this one, each after its parent."""
-    stats: dict[int, Stat] = {}
+    everyone = stats(_numbers_in("/proc"))
     children: dict[int, list[int]] = {}
-    for other in _numbers_in("/proc"):
-        if facts := stat(other):
-            stats[other] = facts
-            children.setdefault(facts.parent, []).append(other)
+    for other, facts in everyone.items():
+        children.setdefault(facts.parent, []).append(other)
     found = children.pop(pid, [])
     for child in found:
         found += children.pop(child, [])
-    return {child: stats[child] for child in found}
+    return {child: everyone[child] for child in found}
 
 
 def threads(pid: int) -> list[int]:
