@@ -152,6 +152,6 @@ def test_a_record_of_version_1_opens(job):
     (job.directory / JOBS).mkdir(parents=True)
     stored = (PROGRAMS.parent / "stored" / "record-1.jsonl").read_text()
     job.write(f"{JOBS}/old.jsonl", stored)
-    assert HANG in job.run("trampoline status 1.0 --stacks").quiet().out
+    assert "train.py:20 in __getitem__" in job.run("trampoline status 1.0 --stacks").quiet().out
     (shown,) = job.run("trampoline status 1 --json").quiet().rows
     assert json.loads(stored.splitlines()[1]).items() <= shown.items()

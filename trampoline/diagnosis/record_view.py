@@ -77,7 +77,7 @@ def _cause(body: Fields) -> str:
         return ""
     summary: str = body["failure"]["summary"]
     if body["failure"]["kind"] == "stall":
-        return summary.partition("\n")[0].removesuffix(" Its ranks were here:")
+        return summary.partition("\n")[0]
     return "\n".join(line for line in summary.splitlines() if not line.startswith("stopping the other ranks"))
 
 

@@ -77,16 +77,14 @@ def stalled(ranks: Sequence[RankRecord], snapshots: Mapping[int, Snapshot], opti
 
 def stall_warning(ranks: Sequence[RankRecord], snapshots: Mapping[int, Snapshot]) -> str:
     still = clock(stalls.still_for(snapshots.values()))
-    headline = (
-        f"warning: the job has made no progress for {still} (--stall-warning). It goes on, and its ranks are here:"
-    )
+    headline = f"warning: the job has made no progress for {still} (--stall-warning). It is left running."
     return "\n".join([headline, *_indented(_whereabouts(ranks, snapshots))])
 
 
 def hung(ranks: Sequence[RankRecord], snapshots: Mapping[int, Snapshot], ending: str, status: int) -> Failure:
     """For a job that was still when it was ended from outside. `ending` is such as "SIGTERM came"."""
     still = clock(stalls.still_for(snapshots.values()))
-    headline = f"the job had made no progress for {still} when {ending}. Its ranks were here:"
+    headline = f"the job had made no progress for {still} when {ending}."
     text = "\n".join([headline, *_indented(_whereabouts(ranks, snapshots))])
     free = [rank for rank, snapshot in snapshots.items() if snapshot.entered <= snapshot.completed]
     if len(free) == 1:  # all others wait for it
