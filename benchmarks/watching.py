@@ -19,11 +19,21 @@ WARM_UP = 12  # turns, in which a rank still samples its waiting without a rest
 
 
 def be_rank() -> None:
+    import torch
     import torch.distributed as dist
     from torch.nn.parallel import DistributedDataParallel
+    from torch.utils.data import DataLoader, TensorDataset
     from transformer import milliseconds, stepper, transformer
 
-    step = stepper(DistributedDataParallel(transformer()))
+    train, batches = (
+        stepper(DistributedDataParallel(transformer())),
+        iter(DataLoader(TensorDataset(torch.ones(1 << 20)))),
+    )
+
+    def step() -> None:
+        next(batches)
+        train()
+
     os.write(1, f"{os.getpid()}\n".encode())
     while True:
         order = [dist.get_rank() == 0 and sys.stdin.readline()]
