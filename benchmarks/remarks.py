@@ -57,7 +57,7 @@ def be_rank(kind: str) -> None:
     model = transformer(width, layers)
     step = stepper(model if kind == "alone" else DistributedDataParallel(model), width)
     indexes: list[int] = list(range(STEPS))
-    batches = DataLoader(indexes, collate_fn=load, num_workers=int(kind == "loads in workers"))  # type: ignore[arg-type]
+    batches = DataLoader(indexes, collate_fn=load, num_workers=int(kind == "loads in workers"))
     for index, _ in enumerate(batches if kind.startswith("loads") else indexes):
         time.sleep({"computes": 0, "jitters": STEP * random.uniform(0.5, 1.5)}.get(kind, STEP))
         step()

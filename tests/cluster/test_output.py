@@ -18,7 +18,9 @@ def test_each_rank_and_each_run_has_its_own_files(cluster):
     result = cluster.run(
         f"{SRUN} {BARE} --log-dir logs python p.py && {SRUN} trampoline --log-dir logs env python p.py"
     )
-    assert result.quiet().out == ""
+    assert result.ok().out == "python 0\nnative\n" and result.err.startswith(
+        "child\ntrampoline: the job is not watched"
+    )
     runs = list((cluster.directory / "logs").glob("2*"))
     assert len(runs) == 2
     for run in runs:
@@ -32,7 +34,8 @@ def test_the_summary_still_reaches_the_console(cluster):
     cluster.program("1 / RANK; time.sleep(600)")
     result = cluster.run(f"{SRUN} {BARE} --log-dir logs --grace 0 python p.py")
     assert "rank 0 on n01 failed first" in result.said and "ZeroDivisionError" in result.said
-    assert "ZeroDivisionError" in next(cluster.directory.glob("logs/*/rank-0.err")).read_text()
+    (log,) = cluster.directory.glob("logs/2*/rank-0.err")
+    assert "ZeroDivisionError" in log.read_text() and f"rank 0's log is {log}" in result.said
 
 
 def test_an_unwritable_directory(cluster):
@@ -54,8 +57,8 @@ def test_the_disk_fills_up(cluster, python, stream):
         status=$?; cat disk/latest/rank-* >logs; exit $status
     """).ok()
     logs, console = cluster.read("logs"), result.out if stream == "stdout" else result.err
-    assert logs and [(logs + console).count(character) for character in characters] == [2000 * 99] * 3
-    assert result.said.count("output goes on at the console") == 1
+    assert logs and [console.count("@"), *map((logs + console).count, "#~")] == [2000 * 99] * 3
+    assert result.said.count("output goes on at the console") in (1, 2)  # for rank 0's copy, and for the others
 
 
 def test_report_of_a_healthy_run(cluster):

@@ -85,7 +85,8 @@ def test_the_wrapper_imports_neither_torch_nor_mpi4py(job):
 @pytest.mark.parametrize(
     "line, words",
     [
-        ("--backend mpi --stall-timeout 5m -- sh -c true", "--backend and --stall-timeout have no effect on 'sh'"),
+        ("--backend mpi --timeout 5m -- sh -c true", "--backend and --timeout have no effect on 'sh'"),
+        ("--stall-timeout 5m -- sh -c true", "--stall-timeout has no effect on a job that is not watched"),
         ("--import json env python -c pass", "--import has no effect on 'env'"),
         ("--grace 5 true", "--grace has no effect on a job that is not watched"),
         ("--rdzv-conf timeout=5 true", "--rdzv-conf has no effect"),

@@ -106,6 +106,6 @@ tracker.cycle = tracker
 
 def test_what_an_import_prints_is_in_each_ranks_log(job):
     job.write("p.py", f"import torch, chatty{SHOW}")
-    assert not run(job, "--log-dir logs p.py", chatty="print('hello')").out
+    assert run(job, "--log-dir logs p.py", chatty="print('hello')").out.count("hello") == 1
     for rank in (0, 1):
         assert job.read(f"logs/latest/rank-{rank}.out") == f'hello\n{{"rank": {rank}, "shared": ["chatty"]}}\n'

@@ -14,6 +14,8 @@ def work(_, rank):
     for step in range(9):
         time.sleep(600 if sys.argv[1:] and (rank, step) == (1, 2) else 1)
         dist.all_reduce(torch.ones(1))
+    time.sleep(0.5)  # gloo's threads abort a process that exits while they still hold the last tensor
+    dist.destroy_process_group()
 if __name__ == "__main__":
     dist.barrier()
     torch.multiprocessing.spawn(work, (RANK,))

@@ -30,7 +30,9 @@ def test_a_stuck_ranks_line(cluster, start):
     assert not list(cluster.directory.glob(".local/state/trampoline/*.json"))
 
 
-@pytest.mark.parametrize("way, shown", [("gil", "holds the GIL: p.py:24 in load_batch"), ("stopped", "stopped")])
+@pytest.mark.parametrize(
+    "way, shown", [("gil", "holds the GIL: p.py:24 in load_batch"), ("stopped", "stopped: p.py:26 in load_batch")]
+)
 @pytest.mark.sample(1)
 def test_a_rank_that_cannot_answer(job, way, shown):
     job.use("steps")

@@ -120,6 +120,12 @@ def test_stacks_on_request(cluster, ask):
     assert result.ok().said.count("rank 1 is in odd; ranks 0,2 are in usual") == 1
 
 
+def test_a_program_that_resets_sigurg_has_asked_for_no_stacks(job):
+    """Lightning puts back all handlers at the end of `fit`."""
+    job.program("time.sleep(0.5); signal.signal(signal.SIGURG, signal.SIG_DFL); time.sleep(2)")
+    job.run("trampoline --watch python p.py").quiet()
+
+
 def test_no_stall_where_progress_cannot_be_read(job):
     job.program("""
         import torch

@@ -53,7 +53,7 @@ class Monitor:
         self._stack_requests = StackRequests()
         self._counts = progress.Counts()
         self._settled_counts: progress.Counts | None = None  # they look as if a collective were open, and none is
-        self._mark = progress.mark()
+        self._mark: object = progress.NO_PROGRESS
         self._moves = 0
         self._failed_reads = 0
         self._window_start = self._resumes_at = 0.0

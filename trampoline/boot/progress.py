@@ -14,6 +14,8 @@ from .patches import counters
 from .stdlib import time
 from .time_meter import meter
 
+NO_PROGRESS = (0, 0, 0, 0, 0)  # the first value of `mark`
+
 _RECENT = 8
 _SAME_SIZE_EVERYWHERE = ("all_reduce", "broadcast", "reduce")
 

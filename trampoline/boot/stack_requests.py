@@ -34,9 +34,10 @@ class StackRequests:
         return self._set_if_default()
 
     def _set_if_default(self) -> bool:
+        """Returns whether the kernel has taken the handler off. That keeps its flags, unlike a program's reset."""
         current = _SigAction()
         if self._libc.sigaction(signal.SIGURG, None, ctypes.byref(current)) != 0 or current.handler:
             return False
         once = _SigAction(handler=self._do_nothing, flags=_SA_RESTART | _SA_RESETHAND)
         self._libc.sigaction(signal.SIGURG, ctypes.byref(once), None)
-        return True
+        return bool(current.flags & _SA_RESETHAND)

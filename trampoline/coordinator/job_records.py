@@ -104,7 +104,8 @@ def _remove_oldest() -> None:
 
 def _as_text(head: Fields, body: Fields) -> str:
     """The file's text, cut down until it is within its limit."""
-    values = _private_values(os.environ)
+    public = {head["program"], head["host"], *(rank["host"] for rank in body["ranks"])}
+    values = {value: name for value, name in _private_values(os.environ).items() if value not in public}
     head, body = _redacted(head, values), _redacted(body, values)
     length = MAX_RANKS
     while len(text := f"{json.dumps(head)}\n{json.dumps(body)}\n") > _MAX_BYTES and length > 1:

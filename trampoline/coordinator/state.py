@@ -370,8 +370,8 @@ def _blame(job: Job, suspect: Suspect, now: float) -> Transition:
 def _fail(job: Job, cause: RootCause, now: float) -> Transition:
     """Announces the root cause, and has all tasks stop their ranks."""
     delay = job.options.grace
-    if cause.suspect and (cause.suspect.end.secondary or cause.suspect.end.is_early):
-        delay = max(0, delay - (now - cause.suspect.time))  # the wait for a better cause was part of the grace
+    if cause.suspect and cause.suspect.end.secondary:  # the wait for a better cause was part of the grace
+        delay = max(0, delay - (now - cause.suspect.time))
     if cause.kind == "lost":  # so was the node's silence, and no error will come that a rank could answer with a save
         delay = max(0, delay - job.options.node_timeout)
     if job.first_signal_exit:  # the others may still be saving
