@@ -206,37 +206,17 @@ class Report:
             self._path = None
 
     def save_record(self, outcome: str, status: int, final: bool = False) -> None:
-        """Replaces the job's record with the facts so far. Of a large job's ranks, those in rare places are kept."""
-        if not self._record:
-            return
-        from .job_records import MAX_RANKS
+        """Replaces the job's record with the facts so far."""
+        if self._record:
+            from .record_content import head_and_body
 
-        grouped = places.group(map(places.last, self.ranks), also_by=lambda record: places.result(record.end))
-        kept = sorted([one.record for place in grouped for one in place][:MAX_RANKS], key=lambda record: record.rank)
-        fields = self._fields(outcome, kept)
-        head = {
-            "names": self.names or [time.strftime("%Y%m%d-%H%M%S", time.localtime(self.started))],
-            "program": self.program,
-            "host": os.uname().nodename,
-            "start_time": self.started,
-            "is_final": final,
-            "cause": fields["failure"]["summary"].partition("\n")[0] if fields["failure"] else "",
-            **{name: fields[name] for name in ("run", "world_size", "seconds", "outcome", "requeues", "requeued")},
-        }
-        more = {
-            "status": status if final else None,
-            "nodes": places.short_hosts(record.host for record in self.ranks),
-            "attempt_count": len(fields["attempts"]),
-            "logs": [path for path in (self.log_directory, *self.console_files) if path],
-            "places": [_place_fields(place) for place in grouped],
-            "is_shortened": len(kept) < len(self.ranks),
-        }
-        self._record.save(head, fields | more)
+            self._record.save(*head_and_body(self, outcome, status, final))
 
     def _as_json(self, outcome: str) -> str:
-        return json.dumps(self._fields(outcome, self.ranks), indent=1) + "\n"
+        return json.dumps(self.fields(outcome, self.ranks), indent=1) + "\n"
 
-    def _fields(self, outcome: str, ranks: Iterable[RankRecord]) -> dict[str, Any]:
+    def fields(self, outcome: str, ranks: Iterable[RankRecord]) -> dict[str, Any]:
+        """The report, with an entry for each of these ranks."""
         failure = self.failure or (self.hang if outcome == "signalled" else None)
         never_begun = AttemptRecord(self.started, [], [], self.failure, "failed" if self.failure else None)
         snapshots = latest_snapshots(self.ranks).values()
@@ -281,18 +261,6 @@ def _rank_fields(record: RankRecord) -> dict[str, object]:
         "peak_memory_bytes": record.peak_memory_bytes,
         "steps": sighting.counted and sighting.counted.work.steps,
         "where": sighting.where,
-    }
-
-
-def _place_fields(place: places.Place) -> dict[str, str]:
-    """One line of the table that `status` shows for an ended job."""
-    return {
-        "ranks": places.ranks(place),
-        "nodes": places.nodes(place),
-        "steps": places.span(one.counted.work.steps for one in place if one.counted),
-        "end": "/".join(sorted({places.result(one.record.end) for one in place})[:3]),
-        "where": place[0].where,
-        "stack": place[0].stack,
     }
 
 
