@@ -6,6 +6,7 @@ Usage: python benchmarks/remarks.py
 """
 
 import argparse
+import os
 import random
 import signal
 import subprocess
@@ -76,7 +77,8 @@ def remarks(kind: str) -> list[str]:
         flags.append("--independent")
     with tempfile.TemporaryDirectory() as directory:
         command = ["trampoline", *flags, __file__, "--rank", kind]
-        with subprocess.Popen(command, cwd=directory, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as job:
+        env, pipe = {**os.environ, "HOME": directory}, subprocess.PIPE  # these records would push out the user's own
+        with subprocess.Popen(command, cwd=directory, env=env, stdout=pipe, stderr=pipe, text=True) as job:
             if kind == "cancelled" and job.stdout and job.stdout.readline():
                 job.send_signal(signal.SIGTERM)
             lines = job.communicate(timeout=600)[1].splitlines()

@@ -84,4 +84,4 @@ def test_a_sweep_that_slurm_ends(cgroups):
 @pytest.mark.parametrize("rest", ["--max-restarts 1 true", "--no-watch true", "check"])
 @pytest.mark.sample(1)
 def test_what_a_sweep_rules_out(job, rest):
-    job.run(f"trampoline --independent {rest}").refused("--independent", status=2)
+    job.run(f"trampoline --independent {rest}").refused("--independent", "leave out", status=2)

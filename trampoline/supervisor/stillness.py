@@ -63,6 +63,7 @@ class _SleepWatch:
     def __init__(self) -> None:
         self._wakeups: dict[int, int | None] = {}  # by pid
         self._cpu_seconds = 0.0
+        self._tree = processes.ProcessTree()
 
     def has_slept(self, pid: int, seconds: float, is_gpu_work_seen: bool) -> bool:
         """Whether they have since the last call, `seconds` ago. One that waits for an unseen GPU may be at work."""
@@ -72,8 +73,8 @@ class _SleepWatch:
             return False
         if not is_gpu_work_seen and any(map(processes.has_gpu_open, before)):
             return False
-        # This reads all of /proc, so it is done only while those that are known sleep.
-        self._look([pid, *(child for child in processes.descendants(pid) if not processes.is_loader_worker(child))])
+        # This lists all of /proc, so it is done only while those that are known sleep.
+        self._look([pid, *(child for child in self._tree.descendants(pid) if not processes.is_loader_worker(child))])
         return self._wakeups.keys() == before.keys()
 
     def _look(self, pids: list[int]) -> None:

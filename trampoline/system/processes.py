@@ -117,13 +117,34 @@ def lineage(pid: int) -> list[int]:
 def descendants(pid: int) -> dict[int, Stat]:
     """All processes below this one, each after its parent."""
     everyone = stats(_numbers_in("/proc"))
+    return {child: everyone[child] for child in _below(pid, {one: facts.parent for one, facts in everyone.items()})}
+
+
+class ProcessTree:
+    """For a caller that looks every second. A large node has thousands of processes, so their parents are kept."""
+
+    def __init__(self) -> None:
+        self._inodes: dict[int, int] = {}  # of /proc/PID; a reused pid has a new one
+        self._parents: dict[int, int] = {}
+
+    def descendants(self, pid: int) -> list[int]:
+        with os.scandir("/proc") as entries:
+            inodes = {int(entry.name): entry.inode() for entry in entries if entry.name.isdecimal()}
+        same = {one for one, inode in inodes.items() if self._inodes.get(one) == inode}
+        kept = {one: parent for one, parent in self._parents.items() if one in same and parent in same}
+        self._inodes = inodes
+        self._parents = kept | {one: facts.parent for one, facts in stats(inodes.keys() - kept.keys()).items()}
+        return _below(pid, self._parents)
+
+
+def _below(pid: int, parents: dict[int, int]) -> list[int]:
     children: dict[int, list[int]] = {}
-    for other, facts in everyone.items():
-        children.setdefault(facts.parent, []).append(other)
+    for child, parent in parents.items():
+        children.setdefault(parent, []).append(child)
     found = children.pop(pid, [])
     for child in found:
         found += children.pop(child, [])
-    return {child: everyone[child] for child in found}
+    return found
 
 
 def threads(pid: int) -> list[int]:
