@@ -50,8 +50,8 @@ def test_status_and_the_warning_for_a_stuck_loader(cluster, workers):
         f"{OPTIMIZER}for _ in range(8):\n    time.sleep(1); optimizer.step()",
         f"{TORCH}for _ in torch.utils.data.DataLoader(range(8)):\n    time.sleep(1)",
         f"{TORCH}dist.barrier(); end = time.monotonic() + 8\nwhile time.monotonic() < end: pass",
-        f"{TORCH}from concurrent.futures import ThreadPoolExecutor as Pool\n"
-        "Pool(1).submit(lambda: [os.system('sleep 1') for _ in range(8)]).result()",
+        f"{TORCH}import subprocess; from concurrent.futures import ThreadPoolExecutor as Pool\n"
+        "Pool(1).submit(lambda: [subprocess.run(['sleep', '1']) for _ in range(8)]).result()",
     ],
     ids=["children", "steps", "batches", "computes", "a thread's children"],
 )
