@@ -105,6 +105,7 @@ def test_a_terminal_serves_breakpoint_and_ctrl_c(job):
     pid, terminal = pty.fork()
     if not pid:
         os.chdir(job.directory)
+        os.environ["HOME"] = str(job.directory)
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         os.execv(BIN / "trampoline", ["trampoline", "--watch", str(BIN / "python"), "p.py"])
     screen, deadline = b"", time.monotonic() + 60
