@@ -103,6 +103,12 @@ def test_a_rank_that_holds_the_gil_where_py_spy_may_not_read(cluster):
     assert cluster.report("json")["ranks"][1]["where"] == "holds the GIL"
 
 
+def test_a_collection_while_the_stack_is_read(cluster):
+    cluster.use("slow_finalizers")
+    line = "srun -N2 -n2 trampoline python p.py & wait_for up0 up1; sleep 3; touch done; wait $!"
+    assert cluster.run(line).quiet().column("is_enabled") == [True, True]
+
+
 def test_asking_never_disturbs_a_rank(job):
     job.use("busy_threads")
     result = job.run("""

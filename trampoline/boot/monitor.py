@@ -105,7 +105,7 @@ class Monitor:
                 return
             if self._counts.completed:
                 meter.reach(Stage.COLLECTIVE)
-            if progress.is_communicating(self._counts, progress.main_frame(self._main)):
+            if progress.is_communicating(self._counts, frames.innermost(self._main)):
                 meter.add_communication(seconds)
 
     def _sample(self, was_sampling: bool, pause: float, seconds: float) -> bool:
@@ -132,7 +132,7 @@ class Monitor:
         if counts.gpu_waits:  # wherever the host is
             return seconds
         # gloo's counter stays behind after two collectives have finished out of order, so it is not enough.
-        if counts.entered > counts.completed and progress.is_in_torch(progress.main_frame(self._main)):
+        if counts.entered > counts.completed and progress.is_in_torch(frames.innermost(self._main)):
             return min(pause, seconds)  # a rank that was in a collective would have let this thread run on time
         return 0
 
@@ -165,7 +165,7 @@ class Monitor:
         return counts.enqueued > counts.completed and counts != self._settled_counts
 
     def _snapshot(self, number: int, groups: Sequence[m.GroupState] = ()) -> m.Snapshot:
-        frame = progress.main_frame(self._main)
+        frame = frames.innermost(self._main)
         is_blocked = self._has_open_collective() or progress.is_in_distributed_call(frame)
         return m.Snapshot(
             round=number,

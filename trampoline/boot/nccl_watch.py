@@ -6,7 +6,7 @@ from typing import Any
 from .. import torch_compat
 from ..errors import LaunchError
 from ..protocol.messages import BootConfig, Overdue
-from . import progress
+from . import frames, progress
 from .client import SupervisorClient
 from .stdlib import os, time
 
@@ -49,7 +49,7 @@ class NcclWatch:
         now, before = time.monotonic(), self._connecting_since
         self._connecting_since = {}
         for group, backend in backends.items():
-            if progress.is_connecting(group, backend) and progress.is_in_torch(progress.main_frame(main_thread)):
+            if progress.is_connecting(group, backend) and progress.is_in_torch(frames.innermost(main_thread)):
                 since = self._connecting_since[group.group_name] = before.get(group.group_name, now)
                 limit = torch_compat.timeout_seconds(backend)
                 if now - since > limit + _SLACK:

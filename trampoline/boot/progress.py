@@ -1,6 +1,5 @@
 """How far this rank has come. Its collectives show in torch's flight recorder, and in our own groups' counters."""
 
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -158,10 +157,6 @@ def is_communicating(now: Counts, frame: Any) -> bool:
     # DDP reduces some buckets while `backward` computes the rest, and then waits in the same frame.
     is_in_backward = frame.f_globals.get("__name__", "").startswith("torch.autograd")
     return not (is_in_backward and processes.is_main_thread_running())
-
-
-def main_frame(thread: int) -> Any:
-    return sys._current_frames().get(thread)
 
 
 def mpi_groups() -> Iterator[Any]:
