@@ -61,11 +61,11 @@ class Monitor:
     def start(self) -> None:
         meter.started = time.monotonic()  # a template has made it long before
         self._client.call_before_end(self._send_last_counts)
-        start_thread(self._run)
+        if start_thread(self._run):  # the program may take the GIL for good before the thread has run at all
+            self._client.send(m.Monitoring())
 
     def _run(self) -> None:
         linux.name_thread("trampoline")
-        self._client.send(m.Monitoring())
         period = self._config.options.progress_interval
         is_sampling, pause, phase, report_at, sampled_at = False, 0.0, 0.0, 0.0, time.monotonic()
         while self._client.is_connected:

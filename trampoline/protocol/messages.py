@@ -299,7 +299,7 @@ class MpiStarted(Message):
 
 
 class Monitoring(Message):
-    """Boot's thread now answers SnapshotWanted."""
+    """Boot has started the thread that answers SnapshotWanted."""
 
 
 class Work(Message):
