@@ -62,6 +62,18 @@ def test_a_failed_job_and_a_good_one(cluster):
     assert {path.stat().st_mode & 0o777 for path in (*records(cluster), cluster.directory / JOBS)} == {0o600, 0o700}
 
 
+def test_a_rank_that_crashes_after_its_program(cluster):
+    cluster.program("""
+        import ctypes, time
+        libc = ctypes.CDLL(None)
+        libc.on_exit(libc.abort, None)
+        time.sleep(1.5)
+    """)
+    result = cluster.run("ulimit -c 0; srun -N2 -n2 trampoline python p.py; trampoline status 1 >text")
+    text = cluster.read("text")
+    assert "SIGABRT" in result.said and "at the program's end" in text and "p.py:" not in text, text
+
+
 def test_a_job_that_is_killed_whole(cluster):
     cluster.program("meet(); time.sleep(600)")
     cluster.run(f"""

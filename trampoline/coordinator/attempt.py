@@ -81,5 +81,6 @@ class Attempt:
         record.seconds = ended.seconds or record.seconds
         record.stderr, record.log = ended.stderr, ended.log
         record.run_seconds = record.run_seconds or time.monotonic() - self._began
+        record.has_finished |= ended.end.kind == "exit" and not ended.end.status
         if ended.rank != self._blamed:
             record.end = ended.end

@@ -56,10 +56,10 @@ def now(record: RankRecord, snapshot: Snapshot | None) -> Sighting:
 def last(record: RankRecord) -> Sighting:
     """From all that has been heard of the rank."""
     end, snapshot = record.end, record.snapshot
-    if end and end.kind == "exit" and not end.status:
-        return Sighting(record, snapshot, "ended", "at the program's end", "")
-    if end and end.stack:
+    if end and end.status and end.stack:
         return Sighting(record, snapshot, "ended", stacks.where(end.stack), end.stack)
+    if record.has_finished:
+        return Sighting(record, snapshot, "ended", "at the program's end", "")
     if not snapshot:
         return Sighting(record, None, "running", PHASES.get(record.phase, "not known"), "")
     return at(record, snapshot)

@@ -20,6 +20,7 @@ class RankRecord:
     seconds: Mapping[str, float] = field(default_factory=dict)  # by phase
     versions: dict[str, str] = field(default_factory=dict)  # by library
     end: End | None = None
+    has_finished: bool = False  # its program has ended well, though its shutdown may still fail
     stderr: str = ""  # its last lines, if the console did not get them
     log: str = ""  # the path of its file for those
     groups: Sequence[GroupState] = ()
