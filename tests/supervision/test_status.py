@@ -109,6 +109,22 @@ def test_a_collection_while_the_stack_is_read(cluster):
     assert cluster.run(line).quiet().column("is_enabled") == [True, True]
 
 
+def test_reading_the_stack_keeps_no_local_alive(cluster):
+    cluster.program("""
+        import gc, time, weakref
+        from kit import show
+        def step():
+            batch = set()
+            time.sleep(2.5)
+            return weakref.ref(batch)
+        gc.disable()
+        batch = step()
+        time.sleep(0.5)
+        show(is_freed=batch() is None)
+    """)
+    assert cluster.run("srun -N2 -n2 trampoline python p.py").quiet().column("is_freed") == [True, True]
+
+
 def test_asking_never_disturbs_a_rank(job):
     job.use("busy_threads")
     result = job.run("""

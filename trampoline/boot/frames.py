@@ -55,7 +55,7 @@ def _without_collection(read: Callable[[], Any]) -> Any:
         if results == [True, None]:  # it is `read` that has failed
             gc.enable()
         raise
-    return results[2]
+    return results.pop(2)  # or this frame and the result form a cycle, which keeps the program's locals alive
 
 
 def _format(calls: Iterable[tuple[CodeType, int]]) -> str:
