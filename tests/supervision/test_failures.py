@@ -134,6 +134,25 @@ def test_an_odd_way_to_fail(site, way, status, detail):
     assert (site.report()["outcome"], site.report()["ranks"][2]["status"]) == ("failed", status)
 
 
+@pytest.mark.parametrize("status", [0, 3])
+def test_a_slow_shutdown_without_a_free_descriptor(cluster, status):
+    """Python ends a thread that wakes then with pthread_exit, which aborts if it cannot open libgcc."""
+    cluster.program(f"""
+        import contextlib, os, resource, sys, time
+        class Slow:
+            def __del__(self, sleep=time.sleep):
+                sleep(2)
+        slow = Slow()
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        with contextlib.suppress(OSError):
+            while True:
+                os.dup(0)
+        sys.exit({status})
+    """)
+    result = cluster.run("ulimit -c 0; srun -N2 -n2 trampoline python p.py")
+    assert result.status == status and "Abort" not in result.err, result.err
+
+
 def test_a_failure_after_the_coordinators_rank_has_ended(slurm):
     slurm.program("meet(); time.sleep([0, 600, 3][RANK]); sys.exit(3 * (RANK == 2))")
     result = slurm.run("srun -N3 -n3 trampoline --grace 0 --report run.json python p.py")

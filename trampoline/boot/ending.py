@@ -57,9 +57,13 @@ class Ending:
         self._pid = os.getpid()
         self._groups: RankGroups | None = None
         self._failure: End | None = None
+        self._join: Callable[[], None] | None = None
 
     def tear_down_at_exit(self, groups: RankGroups) -> None:
         self._groups = groups
+
+    def join_at_exit(self, join: Callable[[], None]) -> None:
+        self._join = join
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
@@ -111,6 +115,8 @@ class Ending:
             if os.getpid() == self._pid:
                 has_failed = bool(self._failure) or self._client.job_failed()
                 self._end_communication(has_failed)
+                if self._join:
+                    self._join()
         finally:
             collector.thaw_at_shutdown_if_needed(are_groups_leaked=has_failed)
 

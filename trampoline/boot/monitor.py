@@ -24,6 +24,7 @@ _SAMPLE = 0.03  # seconds between samples, on average
 _DENSE_WINDOWS, _REST = 5, 4  # after those, sampling rests four times as long as each window took
 _RESTING_SAMPLES = 100  # a resting thread still wakes this often within the time that the shares cover
 _GOLDEN = 0.618034  # spreads the pauses evenly, so that no step time aliases with them
+_JOIN_WAIT = 5.0  # seconds; without a supervisor to wake it, the thread ends within one
 _BLIND_READS = 3  # a read can also fail while the program imports torch or changes its groups
 _BLIND = "warning: --stall-timeout is off, since the progress of this torch or backend cannot be read."
 
@@ -57,14 +58,28 @@ class Monitor:
         self._moves = 0
         self._failed_reads = 0
         self._window_start = self._resumes_at = 0.0
+        self._running = _thread.allocate_lock()
 
     def start(self) -> None:
         meter.started = time.monotonic()  # a template has made it long before
         self._client.call_before_end(self._send_last_counts)
+        self._running.acquire()
         if start_thread(self._run):  # the program may take the GIL for good before the thread has run at all
             self._client.send(m.Monitoring())
+        else:
+            self._running.release()
+
+    def join(self) -> None:
+        """Call it after the program's end. Python's shutdown would use pthread_exit, which can abort the process."""
+        self._running.acquire(timeout=_JOIN_WAIT)
 
     def _run(self) -> None:
+        try:
+            self._watch()
+        finally:
+            self._running.release()
+
+    def _watch(self) -> None:
         linux.name_thread("trampoline")
         period = self._config.options.progress_interval
         is_sampling, pause, phase, report_at, sampled_at = False, 0.0, 0.0, 0.0, time.monotonic()
@@ -72,19 +87,18 @@ class Monitor:
             start = time.monotonic()
             self._client.wait(pause)
             with self._client.lock:  # the program's end waits for it, so this thread is never in torch at shutdown
+                if self._client.has_ended:
+                    return
                 if self._stack_requests.take():
                     self._client.send(m.StacksWanted())
-                if self._client.has_ended:
-                    is_sampling = False
-                else:
-                    self._store_keeper.release_if_unused()
-                    now = time.monotonic()
-                    is_sampling = self._sample(is_sampling, pause, now - start)
-                    self._sample_communication(now - sampled_at)
-                    sampled_at = now
+                self._store_keeper.release_if_unused()
+                now = time.monotonic()
+                is_sampling = self._sample(is_sampling, pause, now - start)
+                self._sample_communication(now - sampled_at)
+                sampled_at = now
                 for request in self._client.take_requests():
                     self._answer(request)
-                if start >= report_at and not self._client.has_ended:
+                if start >= report_at:
                     report_at = start + period * 0.9
                     self._look_for_progress()
                     self._client.send(self._snapshot(m.UNASKED))
@@ -95,7 +109,7 @@ class Monitor:
 
     def _resting_pause(self) -> float:
         """It grows with the job's age, so that a short job's share of communication is as exact as a long one's."""
-        if self._config.size == 1 or self._client.has_ended:
+        if self._config.size == 1:
             return math.inf
         return max(_SAMPLE, (time.monotonic() - meter.started) / _RESTING_SAMPLES)
 
@@ -151,13 +165,12 @@ class Monitor:
 
     def _answer(self, request: m.SnapshotWanted) -> None:
         groups: list[m.GroupState] = []
-        if not self._client.has_ended:
-            # gloo's counters stay behind after two collectives have finished out of order. Its entries do not.
-            must_verify = not self._look_for_progress() and self._has_open_collective()
-            if request.groups or must_verify:
-                groups = progress.group_states()
-            if must_verify and not progress.has_unfinished_operation(groups):
-                self._settled_counts = self._counts
+        # gloo's counters stay behind after two collectives have finished out of order. Its entries do not.
+        must_verify = not self._look_for_progress() and self._has_open_collective()
+        if request.groups or must_verify:
+            groups = progress.group_states()
+        if must_verify and not progress.has_unfinished_operation(groups):
+            self._settled_counts = self._counts
         self._client.send(self._snapshot(request.round, groups if request.groups else ()))
 
     def _has_open_collective(self) -> bool:
@@ -177,7 +190,7 @@ class Monitor:
             groups=groups,
             work=progress.work(),
             moves=self._moves,
-            is_blocked=not self._client.has_ended and (is_blocked or meter.in_loader_since is not None),
+            is_blocked=is_blocked or meter.in_loader_since is not None,
         )
 
     def _send_last_counts(self) -> None:

@@ -82,7 +82,9 @@ def main() -> None:
         _follow_torch(config, plan, client, mpi, groups)
         client.ready()
         if config.watched:
-            monitor.Monitor(config, client, groups.store_keeper, ending.abort).start()
+            thread = monitor.Monitor(config, client, groups.store_keeper, ending.abort)
+            thread.start()
+            ending.join_at_exit(thread.join)
         held_signals.release()
         collector.freeze_all_but_main()
         if config.tool:

@@ -540,6 +540,10 @@ class GroupWanted(Message):
     is_wanted: bool
 
 
+class EndHeard(Message):
+    """Wakes boot's thread, so that it leaves before Python shuts down."""
+
+
 class StoreUnused(Message):
     """No other rank needs rank 0's store any more."""
 

@@ -223,6 +223,8 @@ class Rank:
             case m.Forked(pid):
                 self._python = pid
             case m.RankEnded(_, end):
+                if end.kind != "unwatched":
+                    self.tell(m.EndHeard())
                 message = replace(message, end=self._explained(end))
                 self._note_end(message.end)
                 self._send(message)
