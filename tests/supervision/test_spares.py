@@ -28,9 +28,11 @@ def by_hand(options):
 def test_a_spare_takes_a_lost_nodes_ranks(cgroups, start, fault):
     cgroups.use("long_job")
     result = cgroups.run(f"""
-        {start} --spare-nodes 1 --grace 0 --report run.json --resume-args='--resume "last one"' p.py &
-        wait_for up-0-0-4-{{0..3}}; {fault} n02
-        wait_for up-0-1-4-{{0..3}}; set_down n02; touch finish; wait $!
+        {start} --spare-nodes 1 --grace 0 --report run.json --resume-args='--resume "last one"' p.py >out &
+        wait_for up-0-0-4-{{0..3}}
+        until [ $(wc -l <out) = 4 ]; do sleep 0.02; done  # a line that Slurm has yet to forward is lost with the node
+        {fault} n02
+        wait_for up-0-1-4-{{0..3}}; set_down n02; touch finish; wait $! && cat out
     """).ok()
     assert hosts(result, restarts=0, resume=None) == ["n01", "n01", "n02", "n02"]
     assert hosts(result, restarts=1, resume="last one") == ["n01", "n01", "n03", "n03"]
