@@ -63,6 +63,7 @@ class Ending:
         self._groups = groups
 
     def join_at_exit(self, join: Callable[[], None]) -> None:
+        """Has the exit wait for the monitor's thread, after the end is reported and before Python shuts down."""
         self._join = join
 
     @contextmanager

@@ -16,7 +16,7 @@ _MAX_FRAMES = 100
 
 
 def innermost(thread: int) -> Any:
-    """None if the thread runs no Python."""
+    """The frame that a thread is in, or None if it runs no Python."""
     return _without_collection(sys._current_frames).get(thread)
 
 

@@ -24,7 +24,7 @@ _SAMPLE = 0.03  # seconds between samples, on average
 _DENSE_WINDOWS, _REST = 5, 4  # after those, sampling rests four times as long as each window took
 _RESTING_SAMPLES = 100  # a resting thread still wakes this often within the time that the shares cover
 _GOLDEN = 0.618034  # spreads the pauses evenly, so that no step time aliases with them
-_JOIN_WAIT = 5.0  # seconds; without a supervisor to wake it, the thread ends within one
+_JOIN_WAIT = 5.0  # seconds, well above the thread's longest pause, in case no supervisor wakes it
 _BLIND_READS = 3  # a read can also fail while the program imports torch or changes its groups
 _BLIND = "warning: --stall-timeout is off, since the progress of this torch or backend cannot be read."
 
@@ -70,7 +70,7 @@ class Monitor:
             self._running.release()
 
     def join(self) -> None:
-        """Call it after the program's end. Python's shutdown would use pthread_exit, which can abort the process."""
+        """Waits for the thread, which leaves once the program has ended. Python's way to end it can abort the rank."""
         self._running.acquire(timeout=_JOIN_WAIT)
 
     def _run(self) -> None:
