@@ -91,6 +91,17 @@ def test_a_reader_that_stalls_holds_up_no_restart(job):
     assert result.err.count("]:line\n") == 300_000 and "restarting" in result.said
 
 
+@pytest.mark.parametrize("exit_code, outcome, status", [(3, "failed", 3), (0, "ok", 143)])
+def test_sigterm_ends_the_wait_for_a_reader_and_hides_no_failure(job, exit_code, outcome, status):
+    job.program(f"os.write(1, b'line\\n' * 100_000); meet(); sys.exit({exit_code})")
+    result = job.run(f"""
+        mkfifo console; exec 3<>console
+        {RUN} --tee 1 --report run.json p.py >console & wait_for_text '"outcome": "{outcome}"' run.json
+        while kill $! 2>/dev/null; do sleep 0.5; done; wait $!
+    """)
+    assert result.status == status, result.err
+
+
 def test_with_no_room_for_a_backlog_nothing_is_lost(job):
     job.program("for _ in range(50):\n    os.write(1, (b'x' * 99 + b'\\n') * 1000)")
     assert job.run(f"{SMALL_FILES}; {RUN} --tee 1 p.py | (sleep 2; wc -l)").quiet().out == "150000\n"
@@ -101,6 +112,12 @@ def test_a_child_that_outlives_the_job_can_still_print(job, flags, path):
     job.program("RANK or os.system('(until [ -e over ]; do sleep 0.02; done; echo late && echo >finished) &')")
     job.run(f"{RUN} {flags} p.py && touch over && wait_for finished", TMPDIR=str(job.directory)).quiet()
     assert next(job.directory.glob(f"{path}/rank-0.out")).read_text() == "late\n"
+
+
+def test_a_daemon_that_floods_the_console_holds_up_no_failed_job(job):
+    job.program("RANK or os.system('setsid sh -c \\'echo $$ >daemon; exec yes\\' &'); meet(); sys.exit(3)")
+    result = job.run(f"{RUN} --tee 1 p.py >/dev/null; s=$?; kill $(<daemon); exit $s", TMPDIR=str(job.directory))
+    assert result.status == 3, result.err
 
 
 def test_a_stream_that_is_opened_anew_loses_nothing(job):

@@ -62,6 +62,19 @@ def test_a_save_after_a_broken_collective(slurm, name, more):
     assert slurm.read("saved0") and slurm.read("saved2")
 
 
+@pytest.mark.parametrize("culprit", [0, 2])
+@pytest.mark.sample(1)
+def test_kill_on_bad_exit_takes_no_output_from_a_slow_reader(slurm, culprit):
+    slurm.program(f"""
+        if RANK == {culprit}:
+            os.write(1, (b"x" * 999 + b"\\n") * 30_000); mark("written"); sys.exit(3)
+        time.sleep(600)
+    """)
+    launch = f"{slurm.launch} -K trampoline --grace 0 --tee 1 python p.py"
+    result = slurm.run(f"set -o pipefail; {launch} | (wait_for written; sleep 4; grep -c x)")
+    assert (result.status, result.out) == (3, "30000\n"), result.err
+
+
 def test_the_grace_holds_under_mpiexec(job):
     job.use("save_after_broken_collective")
     check_summary(job, job.run(f"{job.launch} trampoline python p.py"), 1, 3, "status 3")

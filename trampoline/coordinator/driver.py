@@ -17,6 +17,7 @@ from ..system.loop import Alarm, Loop
 from ..system.ranges import fold_hosts
 from . import console, recovery, state
 from .attempt import Attempt
+from .exit_gate import ExitGate
 from .hang import HangCheck
 from .membership import Assignments
 from .progress_watch import ProgressWatch
@@ -53,6 +54,7 @@ class Coordinator:
         self._survey = Survey(loop, self._send_to_running)
         self._status = StatusServer(loop, self._survey, report)
         self._connections: dict[int, Connection] = {}
+        self._exit_gate = ExitGate()
         self._snapshots: Snapshots = {}  # those that the state machine last asked for
         self._notices: set[str] = set()
         self._shows_stacks_until = 0.0
@@ -121,6 +123,8 @@ class Coordinator:
                 self._log_once(text)
             case m.StacksWanted():
                 self._show_stacks()
+            case m.OutputBacklog(is_pending):
+                self._exit_gate.note(member, is_pending)
             case m.StoppedAtWork():
                 self._explain_stop_at_work()
             case m.Snapshot():
@@ -149,6 +153,7 @@ class Coordinator:
                 self._attempt.note(message)
             case m.Signalled(name):
                 self._report.note_signal(name)
+                self._exit_gate.give_up()
             case m.TaskExited() if member == self._own and self._recovery.can_do_without_coordinator:
                 self._send_to_running(m.CoordinatorDone())
         self._step(member, message)
@@ -220,6 +225,7 @@ class Coordinator:
         if self._options.can_recover:  # in case the link has failed in one direction only
             connection.send(m.Fence())
         connection.close()
+        self._exit_gate.note(member, has_backlog=False)
         if member not in self._membership or self._recovery.phase is recovery.Phase.OVER:
             return
         request, job = self._membership[member], self._job
@@ -239,6 +245,7 @@ class Coordinator:
     def _write_off(self, member: int, end: m.End, reason: str) -> None:
         """Gives up on a task. Those of its ranks that were still running get this end."""
         del self._connections[member]
+        self._exit_gate.note(member, has_backlog=False)
         if member not in self._membership:
             return
         ranks = self._attempt.running_ranks(member) if self._job.is_alive(member) else []
@@ -406,7 +413,11 @@ class Coordinator:
         """Lets all tasks exit. Slurm must hear from the job before that, while srun still holds up the batch script."""
         if not (finish.requeue_cause and self._requeue(finish)):
             self._deal_with_silent_nodes(finish.status)
-        self._send(m.Release(finish.status), self._connections)
+        release = partial(self._send, m.Release(finish.status), self._connections)
+        if finish.status:
+            self._exit_gate.when_written(release)
+        else:
+            release()
 
     def _requeue(self, finish: recovery.Finish) -> bool:
         from . import requeue

@@ -173,7 +173,7 @@ class Recovery:
 
     def is_current(self, member: int, message: m.Message) -> bool:
         """False for what a task says of the ranks of an earlier attempt."""
-        is_about_the_task = isinstance(message, m.Ready | m.Notice | m.StacksWanted)
+        is_about_the_task = isinstance(message, m.Ready | m.Notice | m.StacksWanted | m.OutputBacklog)
         return member in self._membership and (is_about_the_task or self.job.is_about_this_attempt(member, message))
 
     def start(self, assignments: Assignments, start_by: float) -> list[Action]:

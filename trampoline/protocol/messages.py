@@ -485,6 +485,12 @@ class TaskExited(Message):
     stays: bool  # the supervisor waits for the end of the job
 
 
+class OutputBacklog(Message):
+    """Whether the console or a log has yet to take some of what the task's ranks wrote before they exited."""
+
+    is_pending: bool
+
+
 class Ready(Message):
     """The answer to Prepare. No process of the last attempt is left in this task."""
 

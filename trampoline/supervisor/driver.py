@@ -371,6 +371,8 @@ class Supervisor:
         if isinstance(message, m.Signalled):  # the signal may kill the ranks before the coordinator could ask them
             for rank in self._living():
                 self._uplink.send(rank.observer.latest())
+        if isinstance(message, m.TaskExited):
+            self._starter.report_backlog()
         self._uplink.send(message)
 
     def _tell_if_at_work(self, ranks: tuple[int, ...]) -> None:
@@ -408,7 +410,7 @@ class Supervisor:
             how = state.Exit(0 if self._options.replaces_nodes else how.status)
         if how.tells_slurm:  # first, since the output may be waiting for an srun that is lost too
             self._uplink.tell_slurm()
-        self._signals.stop()
+        self._signals.stop(how.status)
         self._saves.close()
         self._starter.close(has_started_mpi=any(rank.has_started_mpi for rank in self._task.ranks[:1]))
         if self._descendants.may_have_others:

@@ -54,14 +54,18 @@ class Signals:
         if pid == self._witness.pid:
             self._witness.died(exit_code)
 
-    def stop(self) -> None:
-        """Call it once the ranks are gone. A supervisor that still waits for its output's reader can then be ended."""
+    def stop(self, status: int) -> None:
+        """Call it once the ranks are gone. A supervisor that still waits for its output's reader can then be ended.
+
+        After a failure it then exits with `status`, since srun would report a signal's higher one for the job.
+        """
+        handler = (lambda *_: os._exit(status)) if status else signal.SIG_DFL
         self._witness.stop()
         while signal.sigtimedwait(ENDING_SIGNALS, 0):
             pass
         for number in ENDING_SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, signal.SIG_DFL)
+                signal.signal(number, handler)
 
     def _catch_in_other_threads(self) -> None:
         """A thread that `sitecustomize` has started blocks nothing, so the kernel would hand it every signal."""

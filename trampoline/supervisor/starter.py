@@ -144,6 +144,9 @@ class RankStarter:
     def error_log(self, rank: int) -> tuple[str, str]:
         return self._routes.error_log(rank)
 
+    def report_backlog(self) -> None:
+        self._routes.report_backlog()
+
     def close(self, has_started_mpi: bool) -> None:
         """Call it before the exit. It returns once all of the ranks' output is written."""
         if self._template:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:  # only a task that copies output pays for this import
     from .tee import Tee
 
 _TAIL_BYTES = 4096
+_BACKLOG_INTERVAL = 0.05  # seconds between looks at whether the output is written
 _TAIL_LINES = 15
 
 
@@ -87,6 +88,21 @@ class Routes:
         return "\n".join(tail.decode(errors="replace").splitlines()[-_TAIL_LINES:]), path if os.path.isfile(
             path
         ) else ""
+
+    def report_backlog(self) -> None:
+        """Call it when the ranks have exited. If their output is not all out, the coordinator hears when it is."""
+        if not self._tee:
+            return
+        self._tee.mark()
+        if self._tee.has_backlog():
+            self._send(m.OutputBacklog(is_pending=True))
+            self._report_when_written(self._tee)
+
+    def _report_when_written(self, tee: "Tee") -> None:
+        if tee.has_backlog():
+            self._loop.after(_BACKLOG_INTERVAL, lambda: self._report_when_written(tee))
+        else:
+            self._send(m.OutputBacklog(is_pending=False))
 
     def close(self) -> None:
         """Returns once all that the ranks have written is out."""

@@ -23,6 +23,7 @@ from .writer import Writer
 _MAX_READ = 1 << 20  # no pipe holds more, so one read empties it
 _PAUSE = 0.05  # seconds for which a pipe is left alone while there is no room for its output
 _LINGER = 0.3  # seconds in which the ranks' helpers, such as multiprocessing's, exit after them
+_PATIENCE = 1.0  # seconds of the last wait for the reader in which no signal ends the task
 
 
 @dataclass(eq=False)
@@ -86,18 +87,36 @@ class Tee:
             while self._old_logs:
                 os.close(self._old_logs.pop())
 
+    def mark(self) -> None:
+        """Call it when the ranks have exited. What a daemon of theirs writes later is no backlog."""
+        for stream in self._streams:
+            self._read(stream)
+        for writer in self._all_writers():
+            writer.mark()
+
+    def has_backlog(self) -> bool:
+        """Whether some of what came before the mark is not out yet."""
+        return not all(writer.has_reached_mark for writer in self._all_writers())
+
     def close(self) -> None:
         """Returns once all that the ranks have written is out. A child that outlives them can go on printing."""
         self._read_to_the_end()
         outliving = [stream for stream in self._streams if not stream.pipe.closed]
         for stream in outliving:
             self._flush_line(stream)
-        mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, ENDING_SIGNALS)  # the reader may never come back
-        for writer in (self._log_writer, *self._writers.values()):
-            writer.wait()
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        if not self._is_written(within=_PATIENCE):
+            mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, ENDING_SIGNALS)  # the reader may never come back
+            while not self._is_written(within=_PATIENCE):
+                pass
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         for stream in outliving:
             _leave_to_cat(stream)
+
+    def _is_written(self, within: float) -> bool:
+        return all(writer.wait(within) for writer in self._all_writers())
+
+    def _all_writers(self) -> list[Writer]:
+        return [self._log_writer, *self._writers.values()]
 
     def _add(self, stream: _Stream) -> None:
         os.set_blocking(stream.pipe.fileno(), False)

@@ -31,6 +31,9 @@ class Writer:
         self._items: deque[_Item] = deque()
         self._is_writing = False
         self._in_memory = 0
+        self._given = 0  # bytes so far
+        self._done = 0  # those of them that are written, or dropped
+        self._marked = 0
         self._spill: int | None = None
         self._spill_end = 0
         threading.Thread(target=self._run, daemon=True).start()
@@ -45,12 +48,21 @@ class Writer:
         if not data:
             return
         with self._changed:
+            self._given += len(data)
             if self._in_memory < _MAX_MEMORY or not self._write_to_spill(fd, data):
                 self._items.append(_Item(fd, data))
                 self._in_memory += len(data)
             self._changed.notify_all()
 
-    def wait(self, seconds: float | None = None) -> bool:
+    def mark(self) -> None:
+        """Notes how much has been given so far."""
+        self._marked = self._given
+
+    @property
+    def has_reached_mark(self) -> bool:
+        return self._done >= self._marked
+
+    def wait(self, seconds: float) -> bool:
         """Waits until all is written. Returns whether it is."""
         with self._changed:
             return self._changed.wait_for(lambda: not (self._items or self._is_writing), seconds)
@@ -82,6 +94,7 @@ class Writer:
                 _write_lines(item.fd, data)
             except OSError as error:
                 self._failed(error)
+            self._done += item.length or len(item.data)
 
     def _next_item(self) -> _Item:
         with self._changed:
