@@ -55,7 +55,7 @@ class Signals:
             self._witness.died(exit_code)
 
     def stop(self, status: int) -> None:
-        """Call it once the ranks are gone. A supervisor that still waits for its output's reader can then be ended.
+        """Stops forwarding, so that a signal can end a supervisor that only waits for its output's reader.
 
         After a failure it then exits with `status`, since srun would report a signal's higher one for the job.
         """

@@ -17,8 +17,8 @@ if TYPE_CHECKING:  # only a task that copies output pays for this import
     from .tee import Tee
 
 _TAIL_BYTES = 4096
-_BACKLOG_INTERVAL = 0.05  # seconds between looks at whether the output is written
 _TAIL_LINES = 15
+_BACKLOG_INTERVAL = 0.05  # seconds between looks at whether the output is written
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Routes:
         ) else ""
 
     def report_backlog(self) -> None:
-        """Call it when the ranks have exited. If their output is not all out, the coordinator hears when it is."""
+        """Tells the coordinator if the output of the ranks, which have exited, is not all out, and again once it is."""
         if not self._tee:
             return
         self._tee.mark()

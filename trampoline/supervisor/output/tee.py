@@ -88,7 +88,7 @@ class Tee:
                 os.close(self._old_logs.pop())
 
     def mark(self) -> None:
-        """Call it when the ranks have exited. What a daemon of theirs writes later is no backlog."""
+        """Notes where the output of the ranks ends. What a daemon of theirs writes later is no backlog."""
         for stream in self._streams:
             self._read(stream)
         for writer in self._all_writers():
@@ -106,7 +106,7 @@ class Tee:
             self._flush_line(stream)
         if not self._is_written(within=_PATIENCE):
             mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, ENDING_SIGNALS)  # the reader may never come back
-            while not self._is_written(within=_PATIENCE):
+            while not self._is_written(within=_PATIENCE):  # timed, since another thread may take the signal
                 pass
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         for stream in outliving:
