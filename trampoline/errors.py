@@ -9,6 +9,10 @@ PARTIAL_MPI_INIT_FIX = (
     "if only some ranks import mpi4py, pass --mpi-init; "
     "if the program needs no MPI, pass --no-mpi-init and export MPI4PY_RC_INITIALIZE=0"
 )
+WINDOWS_LINE_ENDS = (
+    "the command line ends with a carriage return, so the job script has Windows line ends.\n"
+    "fix: convert the script, as with dos2unix"
+)
 
 
 class LaunchError(RuntimeError):

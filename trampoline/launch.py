@@ -4,7 +4,8 @@ import os
 import signal
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import NoReturn
 
@@ -17,6 +18,7 @@ from .plan import command as commands
 from .plan import ignored_options
 from .plan.command import Command
 from .protocol import messages as m
+from .protocol.channel import Channel
 from .rendezvous.request import check_command, current_identity, join_request
 from .supervisor import in_place
 from .supervisor.join import Rendezvous
@@ -25,6 +27,7 @@ from .system.signals import HELD_SIGNALS
 
 _STARTED = time.time()
 _REFUSAL_WAIT = 5.0  # seconds for which a task with an error looks for the others
+_SLOW_RENDEZVOUS = 5.0  # seconds
 
 
 def launch(typed: Options, argv: list[str], tool: Tool | None) -> NoReturn:
@@ -78,18 +81,36 @@ def refuse(error: LaunchError, options: Options | None = None, owes_json: bool =
 def _meet(rendezvous: Rendezvous, options: Options, command: Command) -> None:
     """Joins the rendezvous. Under --rdzv-backend mpi, the supervisor does that once the rank has started MPI."""
     try:
-        if not options.has_own_rendezvous:
-            rendezvous.join_through_torch(command)
-        elif options.rdzv_backend != "mpi":
-            rendezvous.open()
-            rendezvous.join()
-        elif not options.dry_run:
-            rendezvous.open()
+        with _warning_if_slow(rendezvous.identity.notice if rendezvous.identity.size > 1 else ""):
+            if not options.has_own_rendezvous:
+                rendezvous.join_through_torch(command)
+            elif options.rdzv_backend != "mpi":
+                rendezvous.open()
+                rendezvous.join()
+            elif not options.dry_run:
+                rendezvous.open()
     except NotAdmitted as error:
         _give_up(error, rendezvous.identity)
     if options.verbose:
         identity = rendezvous.identity
         log(f"rank {identity.rank}: rendezvous took {time.time() - _STARTED:.3f} s, on {identity.node}")
+
+
+@contextmanager
+def _warning_if_slow(warning: str) -> Iterator[None]:
+    """Prints the warning, if there is one, once the block has taken some seconds."""
+    if not warning:
+        yield
+        return
+    import threading
+
+    timer = threading.Timer(_SLOW_RENDEZVOUS, log, [f"warning: {warning}"])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
 
 
 def _give_up(error: NotAdmitted, identity: Identity) -> NoReturn:
@@ -110,9 +131,11 @@ def _rank_spec(rendezvous: Rendezvous, options: Options, command: Command, tool:
         job = rendezvous.joined.assignment.job
         requeues = job.requeues
         boots, must_watch, world_size = job.all_python, job.watch_any_command, job.world_size
+    if os.getpid() == 1 and identity.size == 1 and options.watch is not False:
+        must_watch = True  # as PID 1, a program with no handler would ignore SIGTERM
     may_watch = must_watch or (boots and options.watch is not False)
     is_worth_watching = identity.size > 1 or bool(options.stall_timeout or options.report or options.log_dir)
-    if options.stall_warning and "stall_warning" in options.typed:
+    if options.stall_warning and options.is_set("stall_warning"):
         is_worth_watching = True
     if not identity.rank:
         for warning in ignored_options.warnings(options, command, boots, may_watch, world_size):
@@ -136,11 +159,28 @@ def _rank_spec(rendezvous: Rendezvous, options: Options, command: Command, tool:
 
 
 def _describe(rendezvous: Rendezvous, spec: RankSpec, report: Report) -> NoReturn:
-    """--dry-run."""
+    """--dry-run. srun mixes lines of more than 1,024 bytes from several tasks, so there the coordinator prints all."""
     from .plan import dry_run
 
-    joined = rendezvous.joined
+    identity, joined = rendezvous.identity, rendezvous.joined
+    lines = list(dry_run.lines(identity, spec.config.options, spec.command, joined.assignment if joined else None))
+    if joined and identity.step and joined.server:
+        for member in joined.server.assignments:
+            if member != joined.server.membership.own.id:
+                lines += _lines_from(joined.server.channels[member], spec.config.options.init_timeout)
+    elif joined and identity.step:
+        joined.channel.send(m.DryRun(lines))
+        lines = []
     in_place.leave_unwatched(joined, report)
-    if not (joined and joined.assignment.is_standby):
-        dry_run.describe(rendezvous.identity, spec.config.options, spec.command, joined.assignment if joined else None)
+    for line in lines:
+        sys.stdout.write(f"{line}\n")
+        sys.stdout.flush()
     sys.exit(0)
+
+
+def _lines_from(channel: Channel, seconds: float) -> Sequence[str]:
+    with suppress(OSError):
+        channel.socket.settimeout(seconds)
+        if isinstance(message := channel.receive_one(), m.DryRun):
+            return message.lines
+    raise LaunchError("a task has left before it had described its ranks.", "see that task's own error")

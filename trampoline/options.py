@@ -1,7 +1,7 @@
 """The wrapper's options, as one value. cli/params.py declares the flags that fill it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 MAX_RANKS = 1 << 20
 MAX_NPROC = 1024
@@ -18,8 +18,18 @@ _SHARED = (
 
 
 @dataclass(frozen=True)
+class Setting:
+    """An option or a variable, as `--dry-run` and `check` show it."""
+
+    name: str
+    value: str
+    source: str  # "command line", a variable's name, "environment" or a file
+    applies: bool = True  # False for a default that this launch passes over
+
+
+@dataclass(frozen=True)
 class Options:
-    """Each field is the flag of the same name, with its default."""
+    """Each field is the flag of the same name, with the wrapper's own default."""
 
     dist_init: bool | None = None  # None: the group starts at its first use
     mpi_init: bool | None = None  # None: on where the library fits the launcher
@@ -29,7 +39,8 @@ class Options:
     timeout: float = 1800
     init_timeout: float = 600
     launcher: str | None = None
-    interface: str | None = None
+    interface: str | None = None  # of a list, the first that this node has
+    prefers_interface: bool = False  # no flag: it gives way to the user's GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME
     rdzv_backend: str | None = None
     rdzv_endpoint: str | None = None
     rdzv_id: str | None = None
@@ -67,6 +78,7 @@ class Options:
     save_time: float = 300  # the TIME of --save-signal
     resume_args: Sequence[str] = ()
     rejoins: bool = False  # no flag: the tasks are started one by one, so a lost one may be started again
+    in_pod: bool = False  # no flag: Kubernetes runs the job
     preload: bool | None = None  # None: on where it is safe
     redirects: Mapping[str, int] | None = None  # for a local rank or "*": 1 is standard output, 2 is error, 3 both
     tee: Mapping[str, int] | None = None
@@ -76,7 +88,14 @@ class Options:
     wrap: Sequence[str] = ()
     wrap_ranks: str | None = None
     warnings: Sequence[str] = ()  # about the command line
-    typed: Sequence[str] = ()  # the fields that the user has set
+    typed: Sequence[str] = ()  # the fields that a flag or a variable has set
+    defaulted: Sequence[str] = ()  # the fields that a file of defaults has set
+    settings: Sequence[Setting] = field(default=(), compare=False)  # this and the next only for --dry-run and check
+    variables: Sequence[Setting] = field(default=(), compare=False)  # those of the files' [env] tables
+
+    def is_set(self, name: str) -> bool:
+        """Whether a field has its value from anywhere but the wrapper's own default."""
+        return name in self.typed or name in self.defaulted
 
     @property
     def is_agent(self) -> bool:
@@ -133,8 +152,10 @@ class Options:
     def shared(self) -> dict[str, str]:
         """The options on which all ranks must agree, by flag, in the words of the error that compares them."""
         values = {name: getattr(self, name) for name in _SHARED.split()}
+        for name in ("backend", "mpi_init"):  # a default for these may apply on some nodes only
+            values[name] = values[name] if name in self.typed else None
         values |= {"dist_init": self.dist_init is not False, "watch": self.watch is not False}
-        values |= {"nproc_per_node": bool(self.nproc_per_node), "health_check": bool(self.health_check)}
+        values |= {"nproc_per_node": bool(self.nproc_per_node), "health_check": "health_check" in self.typed}
         if self.min_nodes:
             values["nnodes"] = f"{self.min_nodes}:{self.nnodes}"
         values["import"] = ",".join(values.pop("imports")) or None

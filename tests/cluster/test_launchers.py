@@ -3,14 +3,12 @@
 import pytest
 from harness import ALL_REDUCE, LIBRARIES, TORCH, check_two_launches, library
 
-# For rank $r of two, on one host.
+# For rank $r of two, on one host. Each variable is one that the platform itself sets.
 PLATFORMS = {
-    "flux": "FLUX_TASK_RANK=$r FLUX_JOB_SIZE=2 FLUX_TASK_LOCAL_ID=$r FLUX_JOB_ID=ƒ2Yd PMI_RANK=$r PMI_SIZE=2",
-    "pals": "PALS_RANKID=$r PALS_LOCAL_RANKID=$r PMI_RANK=$r PMI_SIZE=2 PALS_APID=a1",
+    "flux": "FLUX_TASK_RANK=$r FLUX_JOB_SIZE=2 FLUX_TASK_LOCAL_ID=$r FLUX_JOB_ID=ƒ2Yd",
+    "pals": "PALS_RANKID=$r PALS_LOCAL_RANKID=$r PALS_APID=a1",
     "jsrun": "JSM_NAMESPACE_RANK=$r JSM_NAMESPACE_SIZE=2 JSM_NAMESPACE_LOCAL_RANK=$r LSB_JOBID=4",
     "mvapich": "MV2_COMM_WORLD_RANK=$r MV2_COMM_WORLD_SIZE=2 MV2_COMM_WORLD_LOCAL_RANK=$r MPIRUN_ID=9",
-    "kubeflow": "PET_NODE_RANK=$r PET_NNODES=2 PET_NPROC_PER_NODE=auto PET_MASTER_ADDR=login PET_MASTER_PORT=29500",
-    "kubernetes": "JOB_COMPLETION_INDEX=$r TRAMPOLINE_WORLD_SIZE=2 MASTER_ADDR=login",
     "sagemaker": 'SM_HOSTS=\'["login","algo-2"]\' SM_CURRENT_HOST=${hosts[r]}',
 }
 
@@ -19,51 +17,43 @@ PLATFORMS = {
 @pytest.mark.sample(1)
 def test_two_ranks_meet_and_reduce(cluster, name):
     cluster.program(ALL_REDUCE)
+    size = "--world-size 2" if name == "pals" else ""  # as in the manual: PMI_SIZE comes only with Cray's PMI
     result = cluster.run(f"""
         hosts=(login algo-2)
         for r in 0 1; do
-            env {PLATFORMS[name]} trampoline --no-mpi-init --report report.json python p.py &
+            env {PLATFORMS[name]} trampoline {size} --report report.json python p.py &
         done
         wait
     """).quiet()
     assert result.column("total") == [3, 3]
-    assert result.variable("LOCAL_RANK") == ["0", "0" if name == "kubeflow" else "1"]  # torchrun's nodes are its agents
+    assert result.variable("LOCAL_RANK") == ["0", "1"]
     assert f'"launcher": "{name}"' in cluster.read("report.json")
 
 
-def pods(cluster, *each):
-    """One wrapper on each node, outside Slurm, with a home of its own. Each gives its host name and variables."""
+def pods(cluster, line, *each):
+    """One wrapper on each node, outside Slurm, with a home of its own. tests/platforms runs real pods."""
     cluster.program(ALL_REDUCE)
-    start = "on n0{0} sh -c 'hostname {1}; mkdir home{0}; HOME=home{0} {2} trampoline python p.py' &"
-    return cluster.run("\n".join([*(start.format(index, *pod) for index, pod in enumerate(each, 1)), "wait"]))
+    start = "on n0{0} sh -c 'mkdir home{0}; HOME=home{0} {1} trampoline {2} p.py' &"
+    return cluster.run("\n".join([*(start.format(index, one, line) for index, one in enumerate(each, 1)), "wait"]))
 
 
 def test_an_indexed_job_on_the_hosts_network(cluster):
-    each = [(f"n0{r + 1}", f"JOB_COMPLETION_INDEX={r} TRAMPOLINE_WORLD_SIZE=2 MASTER_ADDR=n01") for r in (0, 1)]
-    assert pods(cluster, *each).quiet().column("total") == [3, 3]
+    result = pods(cluster, "--nnodes 2 --master-addr n01", "JOB_COMPLETION_INDEX=0", "JOB_COMPLETION_INDEX=1")
+    assert result.quiet().column("total") == [3, 3]
     cluster.run("JOB_COMPLETION_INDEX=1 trampoline --world-size 2 true").refused("MASTER_ADDR", status=2)
 
 
-@pytest.mark.full
-def test_a_jobset_with_several_replicas(cluster):
-    cluster.program(ALL_REDUCE)
-    result = cluster.run("""
-        for pod in 1-1 0-0 1-0 0-1; do
-            node=n0$((${pod%-*} + 1))
-            ip -n $node address add 10.77.0.2${pod/-/}/24 dev eth0
-            echo "10.77.0.2${pod/-/} js-w-$pod.js.default.svc js-w-$pod" | tee -a $CLUSTER_DIR/hosts.n0? >/dev/null
-            on $node sh -c "hostname js-w-$pod; JOB_COMPLETION_INDEX=${pod#*-} trampoline --world-size 4 python p.py" &
-        done
-        wait
-    """).quiet()
-    assert result.column("total") == [10] * 4
-    assert result.column("host") == ["js-w-0-0", "js-w-0-1", "js-w-1-0", "js-w-1-1"]
+def test_kubeflows_variables(cluster):
+    pet = "PET_NNODES=2 PET_NPROC_PER_NODE=2 PET_MASTER_ADDR=n01 PET_MASTER_PORT=29500"
+    assert pods(cluster, "", *(f"{pet} PET_NODE_RANK={r}" for r in (0, 1))).quiet().column("total") == [10] * 4
 
 
-@pytest.mark.full
-def test_kubeflow_with_workers_only(cluster):
-    pet = "PET_RDZV_BACKEND=c10d PET_RDZV_ENDPOINT=n01:29400 PET_RDZV_ID=job PET_NNODES=2:2 PET_NPROC_PER_NODE=2"
-    assert pods(cluster, ("n01", pet), ("n02", pet)).quiet().column("total") == [10] * 4
+@pytest.mark.parametrize("flags", ["", "--master-addr n01", "--rdzv-backend c10d --rdzv-endpoint n01"])
+@pytest.mark.sample(1)
+def test_several_nodes_in_a_batch_script_with_no_srun(cluster, flags):
+    cluster.run(f"sbatch -W -N2 -e err --wrap 'trampoline --nnodes 2 --init-timeout 8 {flags} -- python -c pass'")
+    warning, _, error = cluster.read("err").partition("fix: ")
+    assert "srun did not start it" in warning and error.count("srun --ntasks-per-node=1") == 2
 
 
 def test_full_host_names_and_no_slurmd_nodename(cluster):

@@ -45,22 +45,6 @@ def test_other_backends(cluster, check_weights, name, flags):
     check_weights(cluster, cluster.run(command, **library(name).env).quiet().out, 3)
 
 
-@pytest.mark.parametrize("template", ["train", "mpirun", "requeue"])
-@pytest.mark.full
-def test_sbatch_templates(cluster, check_weights, template):
-    script = ROOT / "slurm" / f"{template}.sbatch"
-    cluster.run(f"sbatch -W -o out --ntasks-per-node=1 {script} {TRAIN} --save weights.pt").ok()
-    check_weights(cluster, cluster.read("out"), 2)
-
-
-@pytest.mark.full
-@pytest.mark.parametrize("template", ["per-node", "long"])
-def test_the_templates_for_one_task_a_node(cluster, check_weights, template):
-    script = ROOT / "slurm" / f"{template}.sbatch"
-    cluster.run(f"sbatch -W -o out {script} {TRAIN} --save weights.pt", NPROC="2", RESUME="--resume").ok()
-    check_weights(cluster, cluster.read("out"), 4)
-
-
 @pytest.mark.parametrize("source", ["wheel", "git"])
 @pytest.mark.full
 def test_installed_elsewhere(job, cluster, check_weights, source):
@@ -81,8 +65,12 @@ def test_installed_elsewhere(job, cluster, check_weights, source):
     """
     subprocess.run(["bash", "-ec", install], cwd=job.directory, check=True, timeout=600)
 
-    command = f"srun -N2 -n2 own/bin/trampoline -- {BIN}/python {TRAIN} --save weights.pt"
-    check_weights(cluster, cluster.run(command).quiet().out, 2)
+    for rest, ranks in (("-- python", 2), ("--nproc-per-node 2", 4)):
+        command = f"srun -N2 -n2 own/bin/trampoline {rest} {TRAIN} --save weights.pt"
+        check_weights(cluster, cluster.run(command).quiet().out, ranks)
+    assert "ok: all_reduce" in cluster.run("srun -N2 -n2 own/bin/trampoline check").ok().out
+    borrowed = str(next(BIN.parent.glob("lib/*/site-packages")))  # as a module file offers torch
+    assert job.run("own/bin/trampoline --dry-run -m a", PYTHONPATH=borrowed).column("interpreter") == [f"{BIN}/python3"]
     theirs = "own/bin/python -c 'import trampoline; print(trampoline.trampoline.__name__)'"
     assert job.run(f"own/bin/python -m trampoline --no-dist-init -- {theirs}").quiet().out == "trampoline\n"
     hidden = job.run(f"own/bin/trampoline --no-dist-init -- {theirs}", PYTHONPATH="elsewhere")

@@ -1,6 +1,10 @@
 """Options, as flags and as variables."""
 
+import re
+
 import pytest
+
+from trampoline.cli import params
 
 
 @pytest.mark.parametrize(
@@ -73,8 +77,60 @@ def test_kept_words(job, name):
 
 
 def test_help_and_version(job):
-    assert "--no-dist-init" in job.run("trampoline --help").quiet().out
+    short, full = (job.run(f"trampoline {flag}").quiet().out for flag in ("--help", "--help-all"))
+    assert len(short.splitlines()) <= 40 and max(map(len, short.splitlines())) < 80
+    listed = set(re.findall(r"--[a-z-]+", full))
+    assert set(re.findall(r"--[a-z-]+", short)) - listed == {"--help", "--help-all", "--version"}
+    assert all(set(flag.opts) & listed for flag in params.wrapper() if not flag.hidden)
+    assert "--timeout TIME" in short and "--grace TIME" in full and "SECONDS" not in full
     assert job.run("python -m trampoline --version").quiet().out.startswith("trampoline, version 0.")
+
+
+@pytest.mark.parametrize(
+    "line, offered",
+    [
+        ("--max-re", "--max-restarts --max-requeues"),
+        ("--bind c", "cores"),
+        ("--nproc-per-node g", "gpu"),
+        ("sta", "status"),
+        ("status --st", "--stacks"),
+        ("bench --comp", "--compare"),
+        ("python --max-re", ""),
+    ],
+)
+def test_completion_in_bash(job, line, offered):
+    setup = re.search(r"eval .*", job.run("trampoline --help-all").out)[0]
+    result = job.run(f"""
+        {setup}
+        COMP_WORDS=(trampoline {line}) COMP_CWORD={len(line.split())}
+        _trampoline_completion trampoline 2>/dev/null; echo ${{COMPREPLY[@]}}
+    """)
+    assert result.quiet().out == f"{offered}\n"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "p.py",
+        "--nproc-per-node 2 p.py",
+        "-- python p.py",
+        "-m p",
+        "check",
+        "check --json",
+        "status",
+        "--grace 5 \\",
+        "-v",
+    ],
+)
+def test_a_job_script_with_windows_line_ends(job, line):
+    job.program("")
+    (job.directory / "job.sh").write_bytes(f"trampoline {line}\r\n".encode())
+    job.run("bash job.sh").refused("Windows line ends", "dos2unix")
+
+
+def test_a_windows_line_end_in_the_programs_argument(job):
+    result = job.run("mpiexec -n 2 trampoline echo $'a\\r'").ok()
+    assert result.out.count("a") == 2 and result.said.count("Windows line ends") == 1
 
 
 def test_the_wrapper_imports_neither_torch_nor_mpi4py(job):
@@ -90,6 +146,7 @@ def test_the_wrapper_imports_neither_torch_nor_mpi4py(job):
         ("--import json env python -c pass", "--import has no effect on 'env'"),
         ("--grace 5 true", "--grace has no effect on a job that is not watched"),
         ("--rdzv-conf timeout=5 true", "--rdzv-conf has no effect"),
+        ("--interface ib7,ib8 true", "--interface has no effect"),
         ("--preload true", "--preload has no effect"),
     ],
 )

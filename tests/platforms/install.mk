@@ -1,6 +1,6 @@
 # What the tests in tests/platforms run on. Each is a directory of .envs, and is complete once it has `installed`.
 
-PLATFORMS := frameworks prefixes intel mvapich apptainer ray sagemaker trixie oldest newest
+PLATFORMS := frameworks prefixes intel mvapich apptainer lmod environment-modules kube ray sagemaker trixie oldest newest
 
 conda = micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge
 # An environment that also sees .venv's torch and wrapper.
@@ -30,9 +30,22 @@ apt = DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recomme
 	$(conda) apptainer
 	touch $@
 
+# Both of the tools that sites use for module files.
+.envs/lmod/installed .envs/environment-modules/installed:
+	$(conda) $(notdir $(@D))
+	touch $@
+
+# For kubernetes/cluster. Debian's packages are only unpacked, so that no daemon is installed on the machine.
+.envs/kube/installed:
+	$(conda) kubernetes-server=1.34 kubernetes-node=1.34 kubernetes-client=1.34 coredns
+	$(apt) etcd-server openssl
+	cd $(@D) && apt-get download -qq containerd runc containernetworking-plugins
+	for package in $(@D)/*.deb; do dpkg --extract $$package $(@D) && rm $$package; done
+	touch $@
+
 # Later releases of Ray ask clouds' metadata servers even with statistics off.
 .envs/ray/installed: | .venv/installed-for-tests
-	$(overlay) 'ray[default]==2.40.0' torchx==0.7.0 'click<8.2' 'setuptools<80'
+	$(overlay) 'ray[default]==2.40.0' torchx==0.7.0 kubernetes==25.3.0 'click<8.2' 'setuptools<80'
 	# It finds its own address by a route to a public one. Aim that, and its look for TPUs, at the test cluster.
 	sed -i 's/8\.8\.8\.8\|metadata\.google\.internal/10.77.0.1/' \
 		$(@D)/lib/*/site-packages/ray/_private/services.py $(@D)/lib/*/site-packages/ray/_private/accelerators/tpu.py

@@ -257,3 +257,20 @@ def test_a_task_that_never_comes_back_and_one_with_other_options(cluster):
 )
 def test_what_cannot_work_is_said_at_the_start(cluster, start, words):
     cluster.run(f"{start} true").refused(words, status=2)
+
+
+@pytest.mark.parametrize("leaver", [1, 2])
+def test_a_task_that_is_told_to_leave_does_not_exit_as_if_it_had_finished(cluster, leaver):
+    """All ranks save and exit with 0 at once. Kubernetes replaces only a pod that has failed."""
+    cluster.program("""
+        if not os.path.exists("saved"):
+            signal.signal(signal.SIGTERM, lambda *_: mark("saved"))
+            meet(); wait_for("saved")
+    """)
+    result = cluster.run(f"""
+        {by_hand(f"--nnodes 2 {STATIC} --max-restarts 1")}
+        start 1; start 2; wait_for up0 up1
+        kill $pid{leaver}; wait $pid{leaver}; echo $?
+        start {leaver}; wait $pid1 && wait $pid2
+    """)
+    assert result.ok().out == "143\n"

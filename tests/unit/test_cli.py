@@ -54,3 +54,13 @@ def test_prefixes(line, interpreter):
 
 def test_uv_adds_the_python_itself():
     assert prefixes.split(["uv", "run", "-p", "python3.12", "-m", "a"])[1:] == (["python", "-m", "a"], True)
+
+
+@pytest.mark.parametrize("name", ["timeout", "init-timeout", "node-timeout", "health-timeout", "kill-after"])
+def test_a_limit_that_is_off_is_the_longest(name):
+    assert getattr(parse([f"--{name}", "OFF", "true"])[0], name.replace("-", "_")) == values.MAX_SECONDS
+
+
+def test_stalls_can_be_left_alone():
+    options = parse(["--stall-timeout", "off", "--stall-warning", "never", "true"])[0]
+    assert not options.stall_timeout and not options.stall_warning

@@ -31,7 +31,9 @@ def start(config: BootConfig, plan: Plan, client: SupervisorClient, create: Call
             with client.step("store"):
                 store = _connect(config, plan, timedelta(seconds=limit))
                 unusable_reason = _agree(store, config, backend, gpu)
-            if unusable_reason and (options.backend or config.tool):  # else the program may ask for another backend
+            if unusable_reason and (
+                "backend" in options.typed or config.tool
+            ):  # else the program may ask for another backend
                 raise LaunchError(unusable_reason)
             with client.step("group"), quietly(backend):
                 store.set_timeout(timedelta(seconds=options.timeout))

@@ -27,7 +27,7 @@ def import_torch(needed_for: str) -> Any:
         import torch.distributed
     except (ImportError, OSError) as error:
         cause = f"{needed_for} needs torch, which {sys.executable} cannot import ({error})."
-        raise LaunchError(cause, "install torch for that Python") from None
+        raise LaunchError(cause, "activate an environment that has torch, or install it for that Python") from None
     if not torch.distributed.is_available():
         raise LaunchError(f"torch {torch.__version__} was built without torch.distributed.", "install another build")
     return torch

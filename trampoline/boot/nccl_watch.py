@@ -29,7 +29,7 @@ class NcclWatch:
             for backend in backends.values():
                 torch_compat.record_starts(backend)
         self._report_if_overdue(counts, [torch_compat.timeout_seconds(backend) for backend in backends.values()])
-        if "timeout" in self._config.options.typed or self._config.tool:
+        if self._config.options.is_set("timeout") or self._config.tool:
             self._limit_connecting(backends, main_thread)
 
     def _report_if_overdue(self, counts: progress.Counts, timeouts: list[float]) -> None:

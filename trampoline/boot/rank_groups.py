@@ -183,7 +183,7 @@ class RankGroups:
     def _choose_backend(self, call: Call) -> None:
         """Puts torch's name for the backend that the program gets into its call."""
         asked = str(call.get("backend") or "").lower()
-        backend = self._options.backend or asked
+        backend = asked if asked and "backend" in self._options.defaulted else self._options.backend or asked
         if asked and asked != backend:
             if not self._is_guarded:
                 self._client.log_once(f"the program asks for the backend {asked}, and gets {backend} (--backend).")
@@ -232,12 +232,12 @@ class RankGroups:
             store_probe.wait_for_listener(host, port, self.size)
 
     def _adjusted(self, call: Call) -> Call:
-        """The call with a typed --timeout in it, and without what the wrapper's backends cannot take."""
-        if "timeout" in self._options.typed or self._config.tool:
+        """The call with --timeout in it if that is set, and without what the wrapper's backends cannot take."""
+        if self._options.is_set("timeout") or self._config.tool:
             typed = timedelta(seconds=self._options.timeout)
             if call.get("timeout") in (None, timedelta(seconds=Options.timeout)):  # frameworks pass torch's default
                 call["timeout"] = typed
-            elif call["timeout"] != typed:
+            elif call["timeout"] != typed and "timeout" not in self._options.defaulted:
                 self._client.log_once(
                     f"the program asks for a timeout of {call['timeout']}, which overrules --timeout."
                 )

@@ -12,7 +12,7 @@ from ..plan import gpus
 from ..plan.apply import apply, offer_pmi
 from ..protocol import messages as m
 from ..system import handover
-from . import collector, gpu, held_signals, monitor
+from . import collector, defaults, gpu, held_signals, monitor
 from .client import SupervisorClient
 from .ending import Ending, exit_status, register_first
 from .imports import import_torch, loading_torch
@@ -61,7 +61,7 @@ def main() -> None:
     client = SupervisorClient(config)
     if config.handover:
         client.send(m.Forked(os.getpid()))
-    mpi = Mpi(config, client)
+    mpi = Mpi(defaults.for_mpi(config), client)
     ending = Ending(client, mpi)
     with ending.reporting():
         if config.watched:
@@ -75,6 +75,7 @@ def main() -> None:
         pmi_fd = os.environ.get("PMI_FD", "")
         with closerange.sparing_new_descriptors(config.fds.store, int(pmi_fd) if pmi_fd.isdecimal() else None):
             mpi.start()
+        config = defaults.for_torch(config, mpi)
         plan = config.plan or _plan_over_mpi(config, client, mpi, ending)
         groups = RankGroups(config, plan, client, mpi, ending.abort)
         ending.tear_down_at_exit(groups)

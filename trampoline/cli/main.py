@@ -1,6 +1,7 @@
 """The `trampoline` command."""
 
 import gc
+import os
 import signal
 import sys
 from typing import NoReturn
@@ -8,12 +9,19 @@ from typing import NoReturn
 from ..errors import Aborted, LaunchError, log
 from ..launch import launch, refuse
 from ..system.linux import fill_closed_streams
+from ..system.signals import end_on_signals_as_pid_1
+from . import commands
 from .parse import parse, parse_status
+
+_COMPLETE = "_TRAMPOLINE_COMPLETE"
 
 
 def main() -> NoReturn:
     gc.disable()
+    end_on_signals_as_pid_1()
     fill_closed_streams()
+    if instruction := os.environ.get(_COMPLETE):
+        _complete(instruction)
     try:
         if sys.argv[1:2] == ["status"]:
             _status(sys.argv[2:])
@@ -29,6 +37,12 @@ def main() -> NoReturn:
         sys.exit(aborted.status)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
+
+
+def _complete(instruction: str) -> NoReturn:
+    from click.shell_completion import shell_complete
+
+    sys.exit(shell_complete(commands.wrapper(), {}, "trampoline", _COMPLETE, instruction))
 
 
 def _status(words: list[str]) -> NoReturn:

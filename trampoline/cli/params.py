@@ -2,7 +2,6 @@
 
 import os
 import re
-from dataclasses import replace
 from typing import Any
 
 import click
@@ -15,9 +14,11 @@ from ..rendezvous import secret
 from . import values
 from .values import choice, count, seconds, several
 
+CONFIG_VARIABLE = "TRAMPOLINE_CONFIG"
+
 _TRUE, _FALSE = ("1", "true", "yes", "on", "y", "t"), ("0", "false", "no", "off", "n", "f")
-_SWEEP_LOGS = "trampoline-logs"
-_NUMBERS = ("n", values.NPROC.name, values.NNODES.name, "seconds")  # the names of those types
+_LIMIT = seconds(off=values.MAX_SECONDS)
+_NUMBERS = ("n", values.NPROC.name, values.NNODES.name, "time")  # the names of those types
 
 
 class _Flag(click.Option):
@@ -32,6 +33,7 @@ class _Flag(click.Option):
             for flag in (*self.opts, *self.secondary_opts):
                 name = _variable(prefix, flag)
                 if flag.startswith("--") and (text := os.environ.get(name, "").strip()):
+                    ctx.meta[f"variable of {self.name}"] = name
                     return self._switch(name, text, flag in self.opts) if self.is_flag else os.environ[name]
         return None
 
@@ -59,8 +61,12 @@ def _flag(names: str, kind: click.ParamType | None, text: str, **more: Any) -> _
     flag = _Flag(names.split(), help=text, **{**settings, **more})
     default = more.get("default") or getattr(Options, flag.name or "", None)
     if kind and default:
-        flag.help = f"{text} [default: {default}]"
+        flag.help = f"{text} [default: {_as_time(default) if kind.name == 'time' else default}]"
     return flag
+
+
+def _as_time(seconds: float) -> str:
+    return f"{seconds / 60:g}m" if seconds % 60 == 0 else f"{seconds:g}s"
 
 
 def _torchruns(names: str, kind: click.ParamType | None, text: str = "") -> _Flag:
@@ -72,9 +78,10 @@ def _torchruns(names: str, kind: click.ParamType | None, text: str = "") -> _Fla
     return flag
 
 
-def wrapper() -> list[click.Parameter]:
+def wrapper() -> list[click.Option]:
     launchers = [*(row.name for row in LAUNCHERS), "none"]
     return [
+        # Start-up. help.py lists the flags in these groups.
         _flag(
             "--dist-init/--no-dist-init", None, "Make the process group first, or never. [default: at its first use]"
         ),
@@ -82,57 +89,71 @@ def wrapper() -> list[click.Parameter]:
         _flag("--backend", values.BACKEND, "nccl, gloo, mpi, ucc, ... [default: by the device]"),
         _flag("--import imports", several(values.MODULE), "Load a module before the group.", multiple=True),
         _flag("--round-robin", count(1, 64), "Groups that take collectives in turn."),
-        _flag("--timeout", seconds(), "Limit on a collective."),
-        _flag("--init-timeout", seconds(), "Limit on start-up."),
+        _flag("--timeout", _LIMIT, "Limit on a collective."),
+        _flag("--init-timeout", _LIMIT, "Limit on start-up."),
+        _flag("--preload/--no-preload", None, "Do the first imports once, and fork the ranks. [default: where safe]"),
+        # Ranks and nodes.
+        _torchruns("--nproc-per-node", values.NPROC, "Start this many ranks in each task, as torchrun does."),
+        _torchruns("--nnodes", values.NNODES, "The number of nodes, where no launcher gives it; or a range."),
+        _torchruns("--node-rank", count(0, MAX_RANKS - 1), "This node's place among them."),
+        _torchruns("--standalone", None, "Run on this node alone."),
+        _flag("--rank", count(0, MAX_RANKS - 1), "This rank, where no launcher gives it."),
+        _flag("--world-size --world_size", count(1, MAX_RANKS), "The number of ranks, where no launcher gives it."),
+        _torchruns("--role", values.TEXT, "ROLE_NAME, and the prefix under --tee."),
+        _torchruns("-m --module", None, "COMMAND is a Python module."),
+        _torchruns("--no-python", None, "COMMAND is no Python script, whatever its name."),
+        _flag("--bind", choice(("none", "cores", "gpu")), "none, cores, or gpu for the cores near the rank's GPU."),
+        _torchruns("--virtual-local-rank", None, "Show each rank one GPU, and LOCAL_RANK=0."),
+        _flag("--independent", None, "Run a sweep: each task is a world of one, and its failure stops no other."),
+        # Finding the other tasks.
         _flag("--launcher", choice(launchers, ALIASES), f"Overrule detection: {', '.join(launchers)}."),
-        _flag("--interface", values.TEXT, "The network interface for torch.", metavar="NAME"),
+        _flag(
+            "--interface",
+            several(values.TEXT),
+            "The network interface; of a list, the first that a node has.",
+            metavar="NAME,...",
+        ),
+        _torchruns("--master-addr", values.TEXT, "The address of node 0."),
+        _torchruns("--master-port", count(0, 65535), "A free port on node 0."),
+        _torchruns("--local-addr", values.TEXT, "The address at which other nodes reach this one."),
         _torchruns("--rdzv-backend", values.RENDEZVOUS, "static, c10d, mpi, file, or one of torch's."),
         _torchruns("--rdzv-endpoint", values.TEXT, "HOST[:PORT], or a path for file."),
         _torchruns("--rdzv-id", values.TEXT, "A name for this launch."),
         _torchruns("--rdzv-conf", values.PAIRS, "Settings for a rendezvous of torch's."),
-        _flag("--rank", count(0, MAX_RANKS - 1), "This rank, where no launcher gives it."),
-        _flag("--world-size --world_size", count(1, MAX_RANKS), "The number of ranks, where no launcher gives it."),
+        # Failures.
         _flag("--watch/--no-watch", None, "End the job when a rank fails. [default: on for Python]"),
         _flag("--grace", seconds(zero=True), "From a failure to the other ranks' SIGTERM."),
-        _flag("--kill-after", seconds(zero=True), "From that SIGTERM to SIGKILL."),
-        _flag("--node-timeout", seconds(), "A node that is silent this long is lost; 10 where the job can recover."),
-        _flag(
-            "--stall-warning", seconds(zero=True, off=True), "Say where the ranks are after this long without progress."
-        ),
-        _flag("--stall-timeout", seconds(zero=True, off=True), "End a job that has been stuck for this long."),
-        _flag("--independent", None, "Run a sweep: each task is a world of one, and its failure stops no other."),
+        _flag("--kill-after", seconds(zero=True, off=values.MAX_SECONDS), "From that SIGTERM to SIGKILL."),
         _flag("--signal-window", seconds(zero=True), "Limit on saving after a signal or a failure."),
-        _torchruns("--log-dir", values.JOB_PATH, "Give each rank its own output files in this directory."),
-        _flag("--report", values.JOB_PATH, "Write a JSON record of the run to this file."),
-        _flag("--bind", choice(("none", "cores", "gpu")), "none, cores, or gpu for the cores near the rank's GPU."),
-        _torchruns("--virtual-local-rank", None, "Show each rank one GPU, and LOCAL_RANK=0."),
-        _torchruns("--nproc-per-node", values.NPROC, "Start this many ranks in each task, as torchrun does."),
-        _torchruns("--nnodes", values.NNODES, "The number of nodes, where no launcher gives it; or a range."),
-        _torchruns("--node-rank", count(0, MAX_RANKS - 1), "This node's place among them."),
-        _torchruns("--master-addr", values.TEXT, "The address of node 0."),
-        _torchruns("--master-port", count(0, 65535), "A free port on node 0."),
-        _torchruns("--local-addr", values.TEXT, "The address at which other nodes reach this one."),
-        _torchruns("--standalone", None, "Run on this node alone."),
+        _flag("--node-timeout", _LIMIT, "A node that is silent this long is lost; 10 where the job can recover."),
+        _flag(
+            "--stall-warning", seconds(zero=True, off=0), "Say where the ranks are after this long without progress."
+        ),
+        _flag("--stall-timeout", seconds(zero=True, off=0), "End a job that has been stuck for this long."),
+        # Carrying on.
         _torchruns("--max-restarts", count(0, 10**6), "Start all ranks again after a failure, this often."),
         _flag("--spare-nodes", count(0, MAX_RANKS), "Keep this many of the nodes on standby, for those that fail."),
         _flag("--health-check", values.WORDS, "Run this on each node before each attempt."),
-        _flag("--health-timeout", seconds(), "Limit on that check."),
+        _flag("--health-timeout", _LIMIT, "Limit on that check."),
         _flag("--max-requeues", count(0, 10**6), "Requeue a Slurm batch job at its time limit or a node's loss."),
         _flag("--save-signal", values.SAVE_SIGNAL, "What the ranks get before the time limit. [default: TERM@5m]"),
         _flag("--resume-args", values.ARGUMENTS, "Add these to the program's arguments after the first attempt."),
-        _flag("--preload/--no-preload", None, "Do the first imports once, and fork the ranks. [default: where safe]"),
-        _torchruns("--role", values.TEXT, "ROLE_NAME, and the prefix under --tee."),
-        _torchruns("-m --module", None, "COMMAND is a Python module."),
-        _torchruns("--no-python", None, "COMMAND is no Python script, whatever its name."),
+        # Output.
+        _torchruns("--log-dir", values.JOB_PATH, "Give each rank its own output files in this directory."),
         _torchruns("-t --tee", values.STREAMS, "Prefix each line: 1 for standard output, 2 for error, 3 for both."),
         _torchruns("-r --redirects", values.STREAMS, "Send these streams to files alone."),
         _torchruns("--log-line-prefix-template", values.PREFIX, "That prefix, such as '${hostname}:${rank}: '."),
         _torchruns("--local-ranks-filter", values.RANKS, "Show the output of these local ranks alone."),
         _flag("--show-ranks", values.RANKS, "Show the output of these ranks alone, such as 0-1,8."),
+        _flag("--report", values.JOB_PATH, "Write a JSON record of the run to this file."),
+        # Seeing what happens.
+        _flag("--dry-run", None, "Print each value and its source as JSON, and run nothing."),
+        _flag("-v --verbose", None, "Log each phase with its time."),
         _flag(
             "--wrap", values.WORDS, "Put a profiler or debugger before the program, such as 'nsys profile -o {rank}'."
         ),
         _flag("--wrap-ranks", values.RANKS, "Wrap these ranks alone, such as 1,3."),
+        # Only for torchrun's lines.
         _torchruns("--run-path", None),
         _torchruns("--numa-binding", choice(("node", "socket", "exclusive", "core-complex"))),
         _torchruns("--shutdown-timeout", seconds(zero=True)),
@@ -143,14 +164,17 @@ def wrapper() -> list[click.Parameter]:
         _torchruns("--logs-specs", values.TEXT),
         _torchruns("--duplicate-stdout-filters", values.TEXT),
         _torchruns("--duplicate-stderr-filters", values.TEXT),
-        _flag("--dry-run", None, "Print what was decided as JSON, and run nothing."),
-        _flag("-v --verbose", None, "Log each phase with its time."),
     ]
 
 
 def tool() -> list[click.Parameter]:
     return [
-        _flag("--python", values.TEXT, "The Python that has torch. [default: the wrapper's]", metavar="PATH"),
+        _flag(
+            "--python",
+            values.TEXT,
+            "The Python that has torch. [default: the wrapper's, else the active one]",
+            metavar="PATH",
+        ),
         _flag("--json", None, "Print JSON."),
     ]
 
@@ -185,60 +209,24 @@ def bench() -> list[click.Parameter]:
     ]
 
 
-def to_options(given: dict[str, Any]) -> tuple[Options, dict[str, Any]]:
-    """The wrapper's options, and the values that belong to a subcommand."""
-    given["imports"] = [name for names in given["imports"] for name in names]
-    given["stall_timeout"] = given["stall_timeout"] or None
-    given["save_signal"], given["save_time"] = given["save_signal"] or (None, None)
-    if given["max_restarts"] is None:
-        given["max_restarts"] = given["spare_nodes"]
-    if exported := [name for name in os.environ if name.startswith("TRAMPOLINE_") and name != secret.VARIABLE]:
-        given["warnings"] += _misspelled(exported)
-    own = {name: value for name in Options.__dataclass_fields__ if (value := given.pop(name, None)) not in (None, [])}
-    options = Options(**own, typed=tuple(own))
-    if options.independent:
-        options = _for_a_sweep(options)
-    if options.mpi_init is False and "mpi" in (options.backend, options.rdzv_backend):
-        raise LaunchError("--no-mpi-init rules out --backend mpi and --rdzv-backend mpi.", "leave out one of them", 2)
-    if options.watch is False and (options.stall_timeout or options.needs_supervisor):
-        cause = "--no-watch turns off the supervisor, which --stall-timeout, --nproc-per-node, --max-restarts"
-        raise LaunchError(f"{cause} and the options for long jobs and for output need.", "leave out --no-watch", 2)
-    if options.rdzv_backend == "mpi" and options.needs_supervisor:
-        cause = (
-            "--rdzv-backend mpi rules out --nproc-per-node, --max-restarts and the options for long jobs and output."
-        )
-        raise LaunchError(cause, "meet at --rdzv-endpoint HOST instead", 2)
-    return options, given
-
-
-def _for_a_sweep(options: Options) -> Options:
-    """Each trial gets a log. Unless the user has said where output goes, it also stays on the console."""
-    conflicts = {
-        "--no-watch": options.watch is False,
-        "--max-restarts": options.max_restarts and not options.spare_nodes,
-        "--spare-nodes": options.spare_nodes,
-        "--nnodes with a range": options.min_nodes,
-        "--max-requeues": options.max_requeues,
-        "--rdzv-backend mpi": options.rdzv_backend == "mpi",
-    }
-    if flag := next((flag for flag, is_set in conflicts.items() if is_set), None):
-        raise LaunchError(f"--independent rules out {flag}.", "leave out one of them", 2)
-    if options.log_dir:
-        return options
-    return replace(options, log_dir=os.path.abspath(_SWEEP_LOGS), show_ranks=options.show_ranks or f"0-{MAX_RANKS - 1}")
-
-
-def _misspelled(exported: list[str]) -> list[str]:
-    """A warning for each of these variables that no option reads."""
-    flags = [flag for one in (*wrapper(), *tool(), *status(), *bench()) for flag in (*one.opts, *one.secondary_opts)]
-    known = [_variable("TRAMPOLINE_", flag) for flag in flags if flag.startswith("--")]
-    known += [secret.VARIABLE, TRIAL, TRIALS]
-    if not (unknown := sorted(set(exported) - set(known))):
+def misspelled_variables() -> list[str]:
+    """A warning for each TRAMPOLINE_* variable that nothing reads."""
+    others = (secret.VARIABLE, CONFIG_VARIABLE, TRIAL, TRIALS)
+    if not (exported := {name for name in os.environ if name.startswith("TRAMPOLINE_") and name not in others}):
         return []
-    from difflib import get_close_matches
+    flags = [flag for one in (*wrapper(), *tool(), *status(), *bench()) for flag in (*one.opts, *one.secondary_opts)]
+    known = [*(_variable("TRAMPOLINE_", flag) for flag in flags if flag.startswith("--")), *others]
+    return [
+        f"{name[:80]} is no option's variable. The nearest is {values.nearest(name.upper(), known)}."
+        for name in sorted(exported.difference(known))
+    ]
 
-    nearest = {name: get_close_matches(name.upper(), known, 1, cutoff=0)[0] for name in unknown}
-    return [f"{name[:80]} is no option's variable. The nearest is {other}." for name, other in nearest.items()]
+
+def source(ctx: click.Context, name: str) -> str:
+    """Where an option that is set has its value from: the command line, or a variable by its name."""
+    if ctx.get_parameter_source(name) is click.core.ParameterSource.ENVIRONMENT:
+        return str(ctx.meta[f"variable of {name}"])
+    return "command line"
 
 
 def _variable(prefix: str, flag: str) -> str:

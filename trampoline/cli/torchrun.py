@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import sys
 from contextlib import suppress
 from typing import Any
 
@@ -70,7 +69,7 @@ def _command(given: dict[str, Any], argv: list[str], starts_ranks: bool, after_d
         raise LaunchError("-m and --no-python rule each other out.", "leave out one of them", 2)
     if module or run_path or (not no_python and _is_script(argv[0], starts_ranks, after_dashes)):
         flags = ["-u", "-m"] if module else ["-u"]
-        return [os.environ.get("PYTHON_EXEC") or sys.executable, *flags, *argv]
+        return [os.environ.get("PYTHON_EXEC") or commands.default_python(), *flags, *argv]
     return argv
 
 

@@ -22,9 +22,12 @@ _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 class Value(click.ParamType):  # type: ignore[type-arg, unused-ignore]
     """A type of value. `read` gets the text, usually stripped, and raises ValueError with what it expects."""
 
-    def __init__(self, name: str, read: Callable[[str], Any], keeps_space: bool = False) -> None:
+    def __init__(
+        self, name: str, read: Callable[[str], Any], keeps_space: bool = False, names: Collection[str] = ()
+    ) -> None:
         self.name = name
         self.read = read
+        self.names = names  # the usual values, for the shell to complete
         self._keeps_space = keeps_space
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
@@ -37,20 +40,27 @@ class Value(click.ParamType):  # type: ignore[type-arg, unused-ignore]
         except ValueError as error:
             self.fail(f"{value[:80]!r} is not {error}.", param, ctx)
 
+    def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> list[Any]:
+        from click.shell_completion import CompletionItem
 
-def seconds(zero: bool = False, off: bool = False) -> Value:
-    """With `off`, the words for no limit at all stand for 0."""
+        if self.name in ("path", "command"):
+            return [CompletionItem(incomplete, type="file")]
+        return [CompletionItem(name) for name in self.names if name.startswith(incomplete)]
+
+
+def seconds(zero: bool = False, off: float | None = None) -> Value:
+    """A time. `off` is the value for "off" and its like, if the limit is one that can be turned off."""
 
     def read(text: str) -> float:
-        if off and text.lower() in ("off", "never", "none", "no", "false"):
-            return 0
+        if off is not None and text.lower() in ("off", "never", "none", "no", "false"):
+            return off
         value = _duration(re.sub(r"(?<!\d)\s+|\s+(?!\d)", "", text.lower()))
         if value is None or not (zero or value) or value > MAX_SECONDS:
-            examples = "90, 5m, 1h30m or 1:30:00" + (", or off" if off else "")
+            examples = "90, 5m, 1h30m or 1:30:00" + ("" if off is None else ", or off")
             raise ValueError(f"a time {'from' if zero else 'above'} 0, up to {MAX_SECONDS} s, such as {examples}")
         return value
 
-    return Value("seconds", read)
+    return Value("time", read)
 
 
 def _duration(text: str) -> float | None:
@@ -83,9 +93,16 @@ def choice(names: Collection[str], aliases: Mapping[str, str] | None = None) -> 
     def read(text: str) -> str:
         if name := known.get(re.sub(r"[\s_-]", "", text.lower())):
             return name
-        raise ValueError(f"one of {', '.join(names)}")
+        raise ValueError(f"one of {', '.join(names)}; the nearest is {nearest(text.lower(), names)}")
 
-    return Value("name", read)
+    return Value("name", read, names=names)
+
+
+def nearest(word: str, known: Collection[str]) -> str:
+    """The known word that a misspelled one is most like."""
+    from difflib import get_close_matches
+
+    return get_close_matches(word, known, 1, cutoff=0)[0]
 
 
 def several(one: Value, separator: str = r"[\s,]+") -> Value:
@@ -177,7 +194,7 @@ WORDS = Value("command", _words)
 ARGUMENTS = Value("text", _words)
 NNODES = Value("n|min:max", _nnodes)
 SAVE_SIGNAL = Value("signal@time", _save_signal)
-NPROC = Value("n|gpu|cpu|auto", _nproc)
+NPROC = Value("n|gpu|cpu|auto", _nproc, names=("gpu", "cpu", "auto"))
 STREAMS = Value("0-3", _streams)
 RANKS = Value("ranks", _ranks)
 TEXT = Value("text", str)
@@ -188,7 +205,9 @@ SIZE = Value("size", _size)
 PAIRS = Value("key=value,...", _pairs)
 MODULE = Value("module", _matching(r"(?!\d)\w+(\.\w+)*", "the name of a module, such as package.plugin"))
 RENDEZVOUS = Value("name", _matching(r"[\w.-]+", "the name of a rendezvous", _squeezed))
+BACKENDS = ("gloo", "nccl", "xccl", "mpi", "ucc", "smddp", "ccl")  # a plug-in may add any other
 BACKEND = Value(
     "name",
     _matching(r"[\w-]+|\w+:[\w-]+(,\w+:[\w-]+)*", "a backend's name, or a map such as cpu:gloo,cuda:nccl", _squeezed),
+    names=BACKENDS,
 )

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from ..errors import log
+from ..launchers import slurm
 from ..system import processes
 from ..system.commands import Commands, Outcome
 
@@ -21,7 +22,7 @@ def find_files(commands: Commands, found: Callable[[list[str]], None]) -> None:
             return
         if processes.writes_to_terminal(pid):
             return
-    if _is_batch_job():
+    if slurm.is_batch_job(os.environ):
         from ..launchers import scontrol
 
         def answered(outcome: Outcome) -> None:
@@ -34,7 +35,7 @@ def find_files(commands: Commands, found: Callable[[list[str]], None]) -> None:
 
 def log_at_the_end(text: str, signals: Collection[str]) -> None:
     """When Slurm ends a batch job, srun dies with its script, and passes on no more of the tasks' output."""
-    if "SIGTERM" in signals and _is_batch_job():
+    if "SIGTERM" in signals and slurm.is_batch_job(os.environ):
         from ..launchers import scontrol
 
         with suppress(scontrol.SlurmError, OSError):
@@ -44,10 +45,6 @@ def log_at_the_end(text: str, signals: Collection[str]) -> None:
                     log(text, file.fileno())
                 return
     log(text)
-
-
-def _is_batch_job() -> bool:
-    return "SLURM_JOB_ID" in os.environ and os.environ.get("ENVIRONMENT") == "BATCH"
 
 
 def _regular_files(links: list[str]) -> list[str]:

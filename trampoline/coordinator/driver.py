@@ -330,10 +330,12 @@ class Coordinator:
                 self._follow_attempt(assignments)
             case recovery.EndAttempt(reason):
                 self._end_attempt(reason)
-            case recovery.FailStart(text, _) if self._report.failure:
-                log(text)
             case recovery.FailStart(text, host):
-                self._report.fail(Failure("start-up", None, host, self._recovery.status, text))
+                if self._report.failure:
+                    log(text)
+                else:
+                    self._report.fail(Failure("start-up", None, host, self._recovery.status, text))
+                self._copy_to_other_logs(text)
             case recovery.Resign(status):
                 self._resign(status)
             case recovery.Finish():
@@ -355,6 +357,12 @@ class Coordinator:
         is_said_elsewhere = self._is_silent and cause.suspect and cause.kind != "problem" and not hint
         self._report.note_work_stopped(seconds_ago=self._seconds_since(cause))
         self._report.fail(failure, is_printed=not is_said_elsewhere)
+        self._copy_to_other_logs(failure.summary)
+
+    def _copy_to_other_logs(self, text: str) -> None:
+        """Each pod has a log of its own, and a Job that fails may delete the first pod with its log."""
+        members = (one.id for one in self._membership.present if self._membership.has_another_log(one.request))
+        self._send(m.Summary(text), members)
 
     def _seconds_since(self, cause: state.RootCause) -> float:
         """How long ago the work stopped. A silence, a stall and a timeout each show only after their limit."""

@@ -98,6 +98,10 @@ class Membership:
     def has_place_of(self, request: JoinRequest) -> bool:
         return place_of(request) in self._by_place
 
+    def has_another_log(self, request: JoinRequest) -> bool:
+        """Whether a reader of this task's output does not see what the coordinator prints."""
+        return request.has_own_log and request.machine != self.own.request.machine
+
     def objection(self, request: JoinRequest) -> LaunchError | None:
         """Why the job cannot have this task, if there is a reason."""
         own = self.own.request
@@ -115,7 +119,9 @@ class Membership:
             if theirs.get(name) != value:
                 ours = f"rank {own.rank} on {own.node} has {value}"
                 cause = f"ranks disagree on {name}: {ours}, and {who} has {theirs.get(name)}."
-                return LaunchError(cause, "give every rank the same options and TRAMPOLINE_* variables", 2)
+                return LaunchError(
+                    cause, "give every rank the same options, TRAMPOLINE_* variables and files of defaults", 2
+                )
         return None
 
     def add(self, request: JoinRequest) -> Member:

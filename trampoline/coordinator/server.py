@@ -162,7 +162,7 @@ class Server:
             self._fail(error)
         if self._error:
             self._warn(request)
-            self._abort(connection)
+            self._abort(connection, request)
             return
         member = self._add(request, connection)
         self._seat(member.id, member.request, connection)
@@ -230,6 +230,7 @@ class Server:
     def _missing(self, timeout: float) -> LaunchError:
         requests = [member.request for member in self.membership.present]
         fix = "start the wrapper on every rank, and see their errors; on a slow cluster, raise --init-timeout"
+        fix = self._location.advice or fix
         if self._options.min_nodes or self._options.rdzv_backend == "c10d":
             came = f"{count_of(len(requests), 'task')} on {fold_hosts(request.node for request in requests)}"
             return LaunchError(f"only {came} came to the rendezvous within {timeout:g} s, and that is too few.", fix)
@@ -246,12 +247,13 @@ class Server:
         self._error = error
         self._failed(error)
         self._loop.after(_LATECOMERS, self._loop.stop)
-        for connection in self._connections.values():
-            self._abort(connection)
+        for member, connection in self._connections.items():
+            self._abort(connection, self.membership[member])
 
-    def _abort(self, connection: Connection) -> None:
+    def _abort(self, connection: Connection, request: m.JoinRequest | None = None) -> None:
         assert self._error
-        connection.send(m.Abort(self._error.status))
+        needs_reason = request is not None and self.membership.has_another_log(request)
+        connection.send(m.Abort(self._error.status, str(self._error) if needs_reason else ""))
         connection.close()
         self._aborted += 1
         if self._aborted >= self.membership.own.request.size:

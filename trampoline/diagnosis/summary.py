@@ -13,6 +13,8 @@ from . import blame, places, stacks, stalls
 from .records import Failure, RankRecord
 
 _MORE_MEMORY = "fix: ask the scheduler for more (--mem), or use fewer ranks or loader workers on a node"
+_MORE_POD_MEMORY = "fix: raise the container's resources.limits.memory, or use fewer ranks or loader workers in a pod"
+_WHOLE_POD = "if the pod was not deleted or evicted, see whether `kubectl describe pod` says OOMKilled."
 _WHOLE_TASK = "a likely cause is a lack of memory, for which the kernel can kill a whole task (memory.oom.group)."
 
 
@@ -23,11 +25,11 @@ def describe(rank: int, host: str, end: End, hint: str, options: Options) -> str
         return f"{who}: {end.detail}"
     lines = [f"{who} failed first: {_how(end, options)}.", *_indented(end.detail.splitlines())]
     if end.out_of_memory:
-        lines.append(_MORE_MEMORY)
+        lines.append(_MORE_POD_MEMORY if options.in_pod else _MORE_MEMORY)
     elif hint:
         lines.append(hint)
     if end.kind == "vanished":
-        lines.append(_WHOLE_TASK)
+        lines.append(_WHOLE_POD if options.in_pod else _WHOLE_TASK)
     return "\n".join(lines)
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ..errors import LaunchError
 from ..options import Options
-from . import slurm
+from . import kubernetes, slurm
 from .identity import Identity, number
 from .process import Context
 from .table import LAUNCHERS, Launcher
@@ -34,6 +34,17 @@ def identify(context: Context, options: Options) -> Identity:
         rank, size = identity.sources["rank"], identity.sources["size"]
         cause = f"rank {identity.rank} ({rank}) lies outside a world of {identity.size} ({size})."
         raise LaunchError(cause, "ranks run from 0 to the world size minus 1", 2)
+    return _with_advice(identity, context)
+
+
+def _with_advice(identity: Identity, context: Context) -> Identity:
+    """Adds what to tell the user where the tasks are started one by one, and some may never come."""
+    if identity.is_hpc:
+        return identity
+    if kubernetes.is_pod(context.env):
+        return replace(identity, advice=kubernetes.ADVICE, has_own_log=not identity.local_rank)
+    if "SLURM_JOB_ID" in context.env and identity.launcher == "none" and not slurm.in_step(context):
+        return replace(identity, advice=slurm.ADD_SRUN, notice=slurm.waiting_without_srun(identity.size))
     return identity
 
 

@@ -32,6 +32,10 @@ class Identity:
     kills_on_signal_exit: bool = False
     needs_secret: bool = False  # the nodes have other accounts on them, and a directory in common
     owns_step: bool = False  # this very process is a task of `step`, and not a child of one or a stranger
+    lacks_subdomain: bool = False  # a pod's `coordinator_host` is only a guess, for which Kubernetes has no record
+    has_own_log: bool = False  # its output goes to a place of its own, as a pod's does
+    advice: str = ""  # this platform's fix for tasks that do not find each other
+    notice: str = ""  # a warning that is due if the others have not come within seconds
 
 
 def number(env: Mapping[str, str], name: str, low: int = 0, high: int = MAX_RANKS) -> int:

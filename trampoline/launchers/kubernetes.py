@@ -2,10 +2,24 @@
 
 import re
 import socket
+from collections.abc import Mapping
 from dataclasses import replace
 
 from .identity import Identity
 from .process import Context
+
+ADVICE = (
+    "see whether all pods run (kubectl get pods). They find pod 0 by name, which needs a headless Service that "
+    "selects them, with publishNotReadyAddresses: true, and that Service's name as their `subdomain`"
+)
+SUBDOMAIN_FIX = (
+    "add a headless Service for the Job's pods, and give the pod template that Service's name as `subdomain`"
+)
+
+
+def is_pod(env: Mapping[str, str]) -> bool:
+    """Whether Kubernetes runs this job. A Slurm whose nodes are pods is still Slurm."""
+    return "KUBERNETES_SERVICE_HOST" in env and "SLURM_JOB_ID" not in env
 
 
 def refine(identity: Identity, context: Context) -> Identity:
@@ -22,4 +36,4 @@ def refine(identity: Identity, context: Context) -> Identity:
     master = identity.coordinator_host or first + dot + domain
     if replica and int(replica[2]) and master.partition(".")[0] == f"{replica[1]}-0-0":
         identity = replace(identity, order=(int(replica[2]), int(index)))
-    return replace(identity, coordinator_host=master)
+    return replace(identity, coordinator_host=master, lacks_subdomain=not (domain or identity.coordinator_host))

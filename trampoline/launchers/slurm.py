@@ -12,6 +12,8 @@ from .process import Context
 
 _LAST_STEP = 0xFFFFFFF0  # higher ids are the batch, extern and interactive steps
 
+ADD_SRUN = "a batch script runs on one node, so start the wrapper on each: srun --ntasks-per-node=1 trampoline ..."
+
 
 def in_step(context: Context) -> bool:
     """Whether srun has started this command in each task of a step."""
@@ -35,6 +37,11 @@ def outside_step(context: Context) -> str:
         "this Slurm job has several tasks, but srun did not start this command: it runs as a world of one.\n"
         "fix: srun trampoline -- COMMAND"
     )
+
+
+def waiting_without_srun(tasks: int) -> str:
+    """The warning for a wrapper that waits for others in an allocation. They may yet come, as through ssh."""
+    return f"this command waits until {tasks} copies of it run, but srun did not start it.\nfix: {ADD_SRUN}"
 
 
 def refine(identity: Identity, context: Context) -> Identity:
@@ -81,6 +88,10 @@ def cancel_step(step: str) -> None:
 
     with suppress(scontrol.SlurmError):
         scontrol.run(["scancel", "--quiet", step])
+
+
+def is_batch_job(env: Mapping[str, str]) -> bool:
+    return "SLURM_JOB_ID" in env and env.get("ENVIRONMENT") == "BATCH"
 
 
 def restart_count(env: Mapping[str, str]) -> int:

@@ -36,6 +36,7 @@ class Launcher:
     is_hpc: bool = False  # its nodes tend to share directories, and no address translation stands between them
     sets_torch_variables: bool = False  # it has set RANK, MASTER_ADDR and the rest, and they stay as they are
     kills_on_signal_exit: bool = False  # a task that dies of a signal has the others killed at once
+    gives_index_alone: bool = False  # it sets no size; a user may set the variable in `size`
 
 
 def _hydra(identity: Identity, context: Context) -> Identity:
@@ -197,6 +198,7 @@ LAUNCHERS = (
         key="MASTER_PORT",
         master="MASTER_ADDR",
         refine=kubernetes.refine,
+        gives_index_alone=True,
     ),
 )
 

@@ -5,12 +5,13 @@ import os
 import re
 import shutil
 import signal
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
-from ..errors import LaunchError
+from ..errors import WINDOWS_LINE_ENDS, LaunchError
 from . import prefixes, pyargs
 
 BOOT = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "boot", "main.py")
@@ -95,6 +96,7 @@ def find(argv: Sequence[str]) -> Command:
     name = argv[0]
     path = name if "/" in name else shutil.which(name) or shutil.which(name, os.F_OK)
     if not path or not os.path.exists(path):
+        _refuse_windows_line_end(name)
         hint = f"python {name}" if name.endswith(".py") else "its full path"
         raise LaunchError(f"{name!r}: command not found.", f"check the name and PATH, or write {hint}", 127)
     if os.path.isdir(path) or not os.access(path, os.X_OK):
@@ -111,9 +113,32 @@ def find(argv: Sequence[str]) -> Command:
         interpreter = [program]
     elif script:
         interpreter, args = _shebang(script)
-    if interpreter and (has_own_path or shutil.which(interpreter[-1])) and pyargs.parse([*args, *rest]):
+    if interpreter and (has_own_path or shutil.which(interpreter[-1])) and (parsed := pyargs.parse([*args, *rest])):
+        if parsed.kind in ("script", "module") and not os.path.exists(parsed.target):
+            _refuse_windows_line_end(parsed.target)
         return Command(tuple(argv), path, (*prefix, *interpreter), (*args, *rest), forks)
     return Command(tuple(argv), path)
+
+
+def _refuse_windows_line_end(name: str) -> None:
+    if name.endswith("\r"):
+        raise LaunchError(f"{name!r} was not found: {WINDOWS_LINE_ENDS}", status=127)
+
+
+def default_python() -> str:
+    """The Python for a script that names none: the wrapper's own if torch is installed there, else the active one.
+
+    A torch on PYTHONPATH is the active Python's, which may be of another version.
+    """
+    from importlib.util import find_spec
+
+    torch = find_spec("torch")
+    borrowed = [
+        os.path.join(os.path.abspath(one), "torch", "") for one in os.getenv("PYTHONPATH", "").split(":") if one
+    ]
+    if torch and torch.origin and not torch.origin.startswith(tuple(borrowed)):
+        return sys.executable
+    return shutil.which("python3") or shutil.which("python") or sys.executable
 
 
 def execute(argv: list[str], path: str | None = None) -> NoReturn:

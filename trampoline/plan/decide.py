@@ -73,8 +73,7 @@ def decide(
     if options.rdzv_id:
         decided["TORCHELASTIC_RUN_ID"] = (options.rdzv_id, "--rdzv-id")
     if options.interface:
-        decided["GLOO_SOCKET_IFNAME"] = (options.interface, "--interface")
-        decided["NCCL_SOCKET_IFNAME"] = (f"={options.interface}", "--interface")  # else NCCL takes it for a prefix
+        decided |= _interface(options, env)
     if assignment.local_size > 1:
         decided |= {name: (value, "MIG") for name, value in gpus.own_mig_device(env, assignment.gpu_slot).items()}
     if options.virtual_local_rank:
@@ -168,6 +167,15 @@ def _master(job: JobInfo, options: Options, env: Mapping[str, str]) -> _Decided:
     return {
         "MASTER_ADDR": fixed("MASTER_ADDR", host) if host else (job.master_addr, _RENDEZVOUS),
         "MASTER_PORT": fixed("MASTER_PORT", port) if port else (job.ports.free, "free port"),
+    }
+
+
+def _interface(options: Options, env: Mapping[str, str]) -> _Decided:
+    """The variables for --interface. Without the "=", NCCL would take the name for a prefix."""
+    values = {"GLOO_SOCKET_IFNAME": options.interface, "NCCL_SOCKET_IFNAME": f"={options.interface}"}
+    return {
+        name: (env[name], "environment") if options.prefers_interface and env.get(name) else (value, "--interface")
+        for name, value in values.items()
     }
 
 

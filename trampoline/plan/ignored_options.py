@@ -7,7 +7,7 @@ from ..options import OWN_RENDEZVOUS, Options
 from .command import Command
 
 _NEED_BOOT = ("backend", "imports", "round_robin", "timeout")
-_NEED_SUPERVISOR = ("grace", "kill_after", "node_timeout", "signal_window", "stall_timeout", "stall_warning")
+NEED_SUPERVISOR = ("grace", "kill_after", "node_timeout", "signal_window", "stall_timeout", "stall_warning")
 
 
 def warnings(options: Options, command: Command, boots: bool, watches: bool, size: int) -> Iterator[str]:
@@ -22,7 +22,7 @@ def warnings(options: Options, command: Command, boots: bool, watches: bool, siz
         yield from _no_effect(options, _NEED_BOOT, f"{why}.\nfix: put the wrapper just before each `python`")
     if not watches:
         fix = "leave out --no-watch" if options.watch is False else "pass --watch"
-        yield from _no_effect(options, _NEED_SUPERVISOR, f"on a job that is not watched.\nfix: {fix}")
+        yield from _no_effect(options, NEED_SUPERVISOR, f"on a job that is not watched.\nfix: {fix}")
     for option, reason in _out_of_place(options, size):
         yield from _no_effect(options, [option], reason)
 
@@ -43,6 +43,8 @@ def _out_of_place(options: Options, size: int) -> Iterator[tuple[str, str]]:
         yield "health_timeout", "without --health-check."
     if options.interface:
         yield "local_addr", "beside --interface."
+    else:
+        yield "interface", "on a node that has none of those interfaces."
     if options.preload and not options.is_agent:
         yield "preload", "without --nproc-per-node or --max-restarts."
 

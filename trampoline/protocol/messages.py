@@ -61,14 +61,21 @@ class JoinRequest(Message):
     is_node: bool = False  # it counts as a node of its own, even beside others on one host, as a torchrun agent does
     requeues: int = 0  # how often Slurm has requeued the job
     last_attempt: LastAttempt | None = None
+    has_own_log: bool = False  # an Identity's
 
 
 class NoVacancy(Message):
     """The launch has all its tasks. One that comes now belongs to another, such as the next in a job script."""
 
 
+class DryRun(Message):
+    """A task's lines for --dry-run, which the coordinator prints."""
+
+    lines: Sequence[str]
+
+
 class Abort(Message):
-    """The rendezvous has failed, and the coordinator has printed why. A running job gives its reason instead."""
+    """The rendezvous has failed. With a reason, the task prints it; otherwise the coordinator's own line will do."""
 
     status: int
     reason: str = ""
@@ -524,6 +531,12 @@ class Stop(Message):
 
     status: int
     delay: float  # until SIGTERM
+
+
+class Summary(Message):
+    """A failure's summary, for a task that has a log of its own."""
+
+    text: str
 
 
 class Prepare(Message):

@@ -114,10 +114,11 @@ def _unreachable(location: Location, request: m.JoinRequest, timeout: float, was
         return LaunchError(f"{cause}: rank 0 never came, or its address is not visible in {directories}.", fix)
     if not network.resolve(hosts[0]):
         fix = "pass --rdzv-endpoint with an address of rank 0's node"
-        return LaunchError(f"{cause}: the name {hosts[0]!r} does not resolve.", fix)
+        return LaunchError(f"{cause}: the name {hosts[0]!r} does not resolve.", location.advice or fix)
     host = request.node if location.private else hosts[0]
     ports = location.users_port or ", ".join(map(str, location.ports))
+    fix = "start the wrapper on every rank, with the same --rdzv options; on a slow cluster, raise --init-timeout"
     return LaunchError(
         f"{cause}: the first rank on {host} (usually rank 0) never came, or its ports are blocked ({ports}).",
-        "start the wrapper on every rank, with the same --rdzv options; on a slow cluster, raise --init-timeout",
+        location.advice or fix,
     )

@@ -16,6 +16,7 @@ from .endpoint import Location
 
 _STAGGER = 0.1  # seconds that a silent address has, before the next is tried beside it
 _REDIAL = 10.0  # seconds after which a silent address is dialled anew
+_RESOLVE_AGAIN = 3.0  # seconds; a pod that is made again has its old name, and another address
 
 _Place = tuple[str, int]
 
@@ -36,6 +37,7 @@ class Dialer:
         self._selector = selectors.DefaultSelector()
         self._calls: dict[_Place, _Call] = {}  # those that have not been answered
         self._addresses: dict[str, list[str]] = {}
+        self._resolved_at: dict[str, float] = {}
 
     def greetings(self) -> Iterator[tuple[Channel, Greeting]]:
         """Each connection on which this launch's greeting comes, until the time is up. The caller must close it."""
@@ -71,10 +73,16 @@ class Dialer:
         if not named or time.monotonic() > self._started + address_file.LAST_RESORT:
             named = address_file.read(location.files) + named
         for host, port in dict.fromkeys(named):
-            if not self._addresses.get(host):
-                self._addresses[host] = network.resolve(host)
-            for address in self._addresses[host]:
+            for address in self._resolve(host):
                 yield address, port
+
+    def _resolve(self, host: str) -> list[str]:
+        """The host's addresses. The last known ones stand while its name does not resolve."""
+        known = self._addresses.get(host, [])
+        if not known or time.monotonic() > self._resolved_at[host] + _RESOLVE_AGAIN:
+            self._addresses[host] = network.resolve(host) or known
+            self._resolved_at[host] = time.monotonic()
+        return self._addresses[host]
 
     def _dial(self, place: _Place) -> bool:
         """Begins to connect, unless an earlier call to that place still has time. Returns whether it has."""

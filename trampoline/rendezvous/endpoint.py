@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ..errors import LaunchError
+from ..launchers import kubernetes
 from ..launchers.identity import Identity
 from ..options import OWN_RENDEZVOUS, Options
 from ..protocol.digest import digest
@@ -31,6 +32,7 @@ class Location:
     secret: SecretSource = SecretSource()
     is_direct: bool = False  # no address translation stands between the tasks
     is_lasting: bool = False  # tasks may come at any time, and so may a new coordinator
+    advice: str = ""  # an Identity's
 
     @property
     def greeting(self) -> str:
@@ -124,6 +126,9 @@ def _hosts(identity: Identity, options: Options, master: str | None) -> tuple[st
         hosts.append(master)
     if identity.coordinator_host:
         hosts.append(identity.coordinator_host)
+    if identity.lacks_subdomain and hosts == [identity.coordinator_host] and not network.resolve(hosts[0]):
+        cause = f"{identity.node} cannot look up the first pod, {hosts[0]}: the Job's pods have no subdomain."
+        raise LaunchError(cause, kubernetes.SUBDOMAIN_FIX, 2)
     if not (hosts or identity.is_hpc):
         cause = f"rank {identity.rank} of {identity.size} has no address at which to meet the others."
         raise LaunchError(cause, "set MASTER_ADDR or pass --rdzv-endpoint HOST:PORT, where HOST runs rank 0", 2)

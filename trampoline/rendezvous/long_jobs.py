@@ -19,7 +19,7 @@ def resolve(identity: Identity, options: Options) -> Options:
         elif options.min_nodes:
             cause = f"--nnodes with a range needs to take newcomers, which this {options.rdzv_backend} cannot."
             raise LaunchError(cause, "pass --rdzv-backend c10d --rdzv-endpoint HOST:PORT", 2)
-    if options.can_recover and "node_timeout" not in options.typed:
+    if options.can_recover and not options.is_set("node_timeout"):
         options = replace(options, node_timeout=RECOVERY_NODE_TIMEOUT)
     return options
 

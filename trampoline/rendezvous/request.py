@@ -2,19 +2,19 @@
 
 import os
 import re
-import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Literal
 
 from ..errors import LaunchError
+from ..launchers import kubernetes
 from ..launchers.detect import identify
 from ..launchers.identity import Identity
 from ..launchers.process import observe
 from ..launchers.table import ONE_RANK_A_POD
 from ..options import MAX_NPROC, OWN_RENDEZVOUS, Options
 from ..plan import cpus, gpus
-from ..plan.command import Command
+from ..plan.command import Command, default_python
 from ..plan.master import users_master
 from ..plan.variables import unpublish
 from ..protocol.messages import JoinRequest
@@ -43,7 +43,7 @@ def current_identity(options: Options) -> tuple[Identity, Options]:
     if not identity.sets_torch_variables and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         for name in ("MASTER_ADDR", "MASTER_PORT"):  # an outer torchrun's store
             os.environ.pop(name, None)
-    options = long_jobs.resolve(identity, options)
+    options = replace(long_jobs.resolve(identity, options), in_pod=kubernetes.is_pod(os.environ))
     if identity.rank is None and options.rdzv_backend in OWN_RENDEZVOUS:
         cause = f"--world-size is {identity.size}, but nothing gives this process a rank."
         raise LaunchError(cause, "pass --rank, or let --rdzv-backend c10d assign the ranks", 2)
@@ -88,6 +88,7 @@ def join_request(identity: Identity, options: Options, command: Command) -> Join
         order=identity.order,
         is_node=bool(options.min_nodes) or options.nnodes == identity.size,
         requeues=requeues,
+        has_own_log=identity.has_own_log,
     )
 
 
@@ -126,7 +127,7 @@ def _nproc(options: Options, command: Command, cpus_allowed: set[int]) -> tuple[
         return int(asked), "task"
     found = 0 if asked == "cpu" else gpus.count(os.environ)
     if found is None:
-        found = gpus.count_with_torch(command.interpreter or [sys.executable])
+        found = gpus.count_with_torch(command.interpreter or [default_python()])
     if not found and asked in ("gpu", "xpu"):
         raise LaunchError(f"--nproc-per-node {asked} finds no GPU.", "ask the scheduler for GPUs, or give a number", 2)
     if found:

@@ -19,8 +19,9 @@ _POLL = 0.25
 class TorchHandler:
     """Talks to the helper. That may host the rendezvous's store, so it must stay until all tasks have joined."""
 
-    def __init__(self, request: TorchRendezvous) -> None:
+    def __init__(self, request: TorchRendezvous, advice: str) -> None:
         self._request = request
+        self._advice = advice
 
     def start(self, boot: Sequence[str], verbose: bool) -> None:
         """Starts the helper with the command `boot`, and has it join the rendezvous."""
@@ -69,7 +70,7 @@ class TorchHandler:
         except TimeoutError:
             cause = f"{name} did not gather {request.size} ranks within {request.timeout:g} s."
             fix = "start every rank with the same endpoint, id and world size; one must run on the endpoint's host"
-            raise LaunchError(cause, fix) from None
+            raise LaunchError(cause, self._advice or fix) from None
         except OSError:
             raise self._died() from None
         if isinstance(reply, TorchError):

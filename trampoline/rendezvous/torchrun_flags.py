@@ -8,6 +8,7 @@ from ..errors import LaunchError
 from ..launchers.detect import choose, identify
 from ..launchers.identity import Identity
 from ..launchers.process import Context
+from ..launchers.table import Launcher
 from ..options import Options
 from ..system import network
 from ..system.ranges import unfold_hosts
@@ -24,6 +25,8 @@ def translate(options: Options, context: Context, env: MutableMapping[str, str])
         return options
     launcher = choose(context, options)
     is_hpc = bool(launcher and launcher.is_hpc)
+    if launcher and _is_placed_by_index(launcher, options):
+        return _by_index(options, env)
     found = Identity("none", context.host)
     if is_hpc:
         found = identify(context, options)
@@ -45,6 +48,25 @@ def translate(options: Options, context: Context, env: MutableMapping[str, str])
     if agrees and not options.rdzv_endpoint and options.master_addr in (None, found.coordinator_host):
         return replace(options, master_addr=None)
     return _by_flags(replace(options, nnodes=nnodes), env)
+
+
+def _is_placed_by_index(launcher: Launcher, options: Options) -> bool:
+    """Whether the launcher must stand in for --node-rank, and --nnodes for the size that the launcher does not give."""
+    needs_node_rank = (options.nnodes or 1) > 1 and options.node_rank is None
+    return launcher.gives_index_alone and needs_node_rank and options.rdzv_backend in (None, "static")
+
+
+def _by_index(options: Options, env: MutableMapping[str, str]) -> Options:
+    """For the pods of an indexed Job. With no address in the flags, they meet at the first pod."""
+    env.pop("WORLD_SIZE", None)  # it may count ranks or pods, and torchrun overwrites it
+    endpoint = options.rdzv_endpoint or (_static_endpoint(options) if options.master_addr else None)
+    min_nodes = None if options.min_nodes == options.nnodes else options.min_nodes
+    return replace(options, world_size=options.nnodes, min_nodes=min_nodes, rdzv_endpoint=endpoint, master_addr=None)
+
+
+def _static_endpoint(options: Options) -> str:
+    host = (options.master_addr or network.LOOPBACK).strip("[]")
+    return network.join_endpoint(host, options.master_port or _STATIC_PORT)
 
 
 def _without_endpoint(options: Options, env: MutableMapping[str, str]) -> Options:
@@ -73,6 +95,5 @@ def _by_flags(options: Options, env: MutableMapping[str, str]) -> Options:
     options = replace(options, launcher="none", world_size=options.nnodes)
     if options.rdzv_backend not in (None, "static"):  # any node may become the first
         return replace(options, node_rank=None, master_addr=None, master_port=None)
-    host = (options.master_addr or network.LOOPBACK).strip("[]")
-    endpoint = options.rdzv_endpoint or network.join_endpoint(host, options.master_port or _STATIC_PORT)
+    endpoint = options.rdzv_endpoint or _static_endpoint(options)
     return replace(options, rank=options.node_rank or 0, rdzv_endpoint=endpoint, master_addr=None)

@@ -146,6 +146,8 @@ class Supervisor:
                     rank.tell(event)
             case m.SnapshotWanted():
                 self._take_snapshots(event)
+            case m.Summary(text):
+                log(text)
             case m.TimeWarning():
                 self._warn_of_time_limit()
             case m.StoreUnused():

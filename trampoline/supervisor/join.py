@@ -1,7 +1,6 @@
 """One task's way through the rendezvous, by whichever backend."""
 
 import os
-import sys
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING
 from ..errors import LaunchError
 from ..launchers.identity import Identity
 from ..options import Options
-from ..plan.command import BOOT, Command
+from ..plan.command import BOOT, Command, default_python
 from ..plan.master import Master, users_master
 from ..protocol.channel import Channel
 from ..protocol.digest import digest
@@ -64,7 +63,7 @@ class Rendezvous:
             location = endpoint.with_command(location, self.identity, self._options, self._argv)
         if self._options.rejoins and self._options.rdzv_backend == "c10d":
             location = self._settle_who_listens(location)
-        self._location = location
+        self._location = replace(location, advice=self.identity.advice)
         if self._request.rank == 0:
             self._reserve_ports(master)
         elif self._options.moves_ranks:  # it may get rank 0 later, but then the user's address does not lead to it
@@ -114,8 +113,8 @@ class Rendezvous:
             conf=options.rdzv_conf or {},
             timeout=options.init_timeout,
         )
-        handler = TorchHandler(request)
-        handler.start([*(command.interpreter or [sys.executable]), BOOT], options.verbose)
+        handler = TorchHandler(request, identity.advice)
+        handler.start([*(command.interpreter or [default_python()]), BOOT], options.verbose)
         with closing(handler):
             rank = handler.rank()
             if identity.rank is None:

@@ -12,7 +12,7 @@ from functools import partial
 
 from ..system import linux, processes
 from ..system.loop import Loop
-from ..system.signals import ENDING_SIGNALS
+from ..system.signals import ENDING_SIGNALS, end_on_signals_as_pid_1
 from .witness import Witness
 
 _STOPS = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
@@ -66,6 +66,7 @@ class Signals:
         for number in ENDING_SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, handler)
+        end_on_signals_as_pid_1()
 
     def _catch_in_other_threads(self) -> None:
         """A thread that `sitecustomize` has started blocks nothing, so the kernel would hand it every signal."""

@@ -214,7 +214,7 @@ class RankStarter:
     def _template_loaded(self, unsafe_reason: str) -> None:
         if unsafe_reason:
             text = f"each rank gets a fresh interpreter: {unsafe_reason}."
-            if self._options.preload:
+            if self._options.preload and "preload" in self._options.typed:
                 self._send(m.Notice(f"warning: --preload is not safe here, so {text}"))
             elif self._options.verbose:
                 log(text)

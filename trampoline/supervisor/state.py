@@ -256,10 +256,10 @@ class ReportAlone(Record):
 
 
 class ReportLoss(Record):
-    """Print that the coordinator is lost: as a failure, beside another failure, as a warning, or as a wait."""
+    """Print that the coordinator is lost: as a failure, a pod's copy of that, beside another, a warning or a wait."""
 
     end: m.End
-    meaning: str  # "failure", "also", "warning" or "rejoin"
+    meaning: str  # "failure", "copy", "also", "warning" or "rejoin"
 
 
 class Exit(Record):
@@ -668,7 +668,9 @@ def _check_orphaned(task: Task, now: float) -> Transition:
     orphaned = replace(orphaned, fail_at=math.inf, leave_at=now + _SUMMARY_WAIT, tells_slurm=tells_slurm)
     task = replace(task, orphaned=orphaned, release=m.Release(), prepare=None)
     task, actions = _begin_stop(task, _stop_after(task, orphaned.end), now)
-    return task, [ReportLoss(orphaned.end, "failure"), *actions] if orphaned.is_reporter else actions
+    if orphaned.is_reporter or task.options.in_pod:
+        actions.insert(0, ReportLoss(orphaned.end, "failure" if orphaned.is_reporter else "copy"))
+    return task, actions
 
 
 def _leaves_at(task: Task) -> float:
@@ -701,6 +703,8 @@ def _exit_status(task: Task, release: m.Release, codes: list[int]) -> int:
     """srun returns the highest status of all tasks. So all give the root cause's, and one that is replaced gives 0."""
     if task.orphaned and task.orphaned.is_replaced:
         return 0
+    if task.options.rejoins and release.status:  # whatever its ranks have said, a deleted pod has not finished
+        return release.status
     if (task.prepare or task.is_standby) and not task.orphaned:
         return release.status
     if task.stopping:

@@ -1,6 +1,7 @@
 """A supervisor's connection to the coordinator, and what the task does about its loss."""
 
 import os
+import socket
 from collections.abc import Callable
 from functools import partial
 
@@ -14,6 +15,7 @@ from ..protocol import messages as m
 from ..protocol import silence
 from ..protocol.codec import Record
 from ..protocol.connection import Connection
+from ..rendezvous import signpost
 from ..system import network
 from ..system.loop import Loop
 from .join import Joined, Rendezvous
@@ -38,6 +40,7 @@ class Uplink:
         self._backlog: list[m.Message] = []  # what was sent before the task had joined
         self._is_written_off = False  # the coordinator has said that it takes this node for lost
         self._is_silent = False
+        self._signpost: socket.socket | None = None
 
     @property
     def _is_reporter(self) -> bool:
@@ -51,6 +54,8 @@ class Uplink:
             self._loop, joined.channel, silence.tasks_limit(timeout), self._quiet, self._silent
         )
         watch.start(silence.probe_interval(timeout))
+        if not (joined.server or self._identity.is_hpc):
+            self._signpost = signpost.put_up(joined.assignment.job.coordinator_node) or self._signpost
         while self._backlog:
             self._connection.send(self._backlog.pop(0))
 
@@ -93,6 +98,9 @@ class Uplink:
             failure = Failure(end.kind, job.coordinator_rank, job.coordinator_node, end.status, text)
             self._report.fail(failure)
             self._report.amend(failure)
+        elif meaning == "copy":
+            if self._identity.has_own_log:
+                log(summary.coordinator_lost(job, end, self._options))
         elif meaning == "also":
             log(summary.node_lost_too(job.coordinator_node, self._options))
         elif meaning == "rejoin":

@@ -45,6 +45,16 @@ def interface_address(name: str) -> str:
     raise LaunchError(cause, f"give --interface one of {', '.join(dict.fromkeys(table.values()))}", 2)
 
 
+def first_usable(names: Sequence[str]) -> str | None:
+    """The first of these interfaces that has an address here, and whose link is not down."""
+    present = set(interfaces().values())
+    return next((name for name in names if name in present and not _is_down(name)), None)
+
+
+def _is_down(interface: str | None) -> bool:
+    return "down" in read_text(f"/sys/class/net/{interface}/operstate")
+
+
 def own_hosts(chosen_address: str) -> list[str]:
     """The ways in which another node may reach this one, best first."""
     if chosen_address:
@@ -68,12 +78,17 @@ def resolve(host: str) -> list[str]:
 def is_local(host: str) -> bool:
     """Whether a name or an address leads to this host."""
     own = interfaces()
-    return any(address in own or is_loopback(address) for address in resolve(host))
+    return any(address in own or is_loopback(address) for address in resolve(host)) or _is_own_full_name(host)
+
+
+def _is_own_full_name(host: str) -> bool:
+    """Whether it is this host's name with a part of its domain. DNS may not know a new pod yet, or know an old one."""
+    return host.startswith(f"{socket.gethostname()}.") and f"{socket.getfqdn()}.".startswith(f"{host}.")
 
 
 def is_cut_off(address: str, third_parties: Sequence[str], port: int) -> bool:
     """Whether this node is the one that has left the network: its link is down, or no third node answers."""
-    if "down" in read_text(f"/sys/class/net/{interfaces().get(address)}/operstate"):
+    if _is_down(interfaces().get(address)):
         return True
     others = [host for host in third_parties if host != address][:3]
     return bool(others) and not any(answers(host, port) for host in others)

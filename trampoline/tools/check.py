@@ -3,7 +3,7 @@
 import importlib.util
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ import torch.distributed as dist
 
 from ..boot.mpi import Mpi, loaded
 from ..errors import LaunchError
+from ..options import Setting
+from ..plan.dry_run import by_name
 from ..protocol.messages import BootConfig, Plan
 from ..system import network
 from ..system.ranges import fold, fold_hosts
@@ -25,10 +27,13 @@ _COLUMNS = ("interface", "cpus", "gpus", "torch", "mpi", "libmpi")  # nodes that
 def check(config: BootConfig, plan: Plan, mpi: Mpi, gpu: Any, device: Any, show: Callable[[str], None]) -> None:
     """Runs the check in this rank. `show` prints a line on rank 0, and does nothing on the others."""
     as_json = bool(config.tool and config.tool.json)
+    options = config.options
     ranks = gather(_facts(config, plan, mpi, gpu))
     nodes = _nodes(ranks)
     if not as_json:
         show(table(nodes))  # before the all_reduce, which may be what hangs
+        if settings := [*options.settings, *options.variables]:
+            show(f"\n{settings_table(settings)}\n")
     problems = [{"fatal": False, "cause": cause, "fix": fix} for cause, fix in warnings(ranks)]
     fix = "open the ports between the nodes, or name another --interface or --backend"
     faults = [fault for fault in gather(_all_reduce(config, device)) if fault]
@@ -40,6 +45,8 @@ def check(config: BootConfig, plan: Plan, mpi: Mpi, gpu: Any, device: Any, show:
             "launcher": config.launcher,
             "backend": backend,
             "world_size": config.size,
+            "options": by_name(options.settings),
+            "variables": by_name(options.variables),
         }
         show(json.dumps({**result, "nodes": nodes, "problems": problems}))
     else:
@@ -124,6 +131,11 @@ def table(nodes: list[Node]) -> str:
         hosts, addresses = (fold_hosts(node[column] for node in group) for column in ("host", "address"))
         rows.append((hosts, ranks, addresses, *shared))
     return align(rows)
+
+
+def settings_table(settings: Sequence[Setting]) -> str:
+    rows = [(one.name, one.value, one.source + ("" if one.applies else " (does not apply)")) for one in settings]
+    return align([("setting", "value", "from"), *rows])
 
 
 def warnings(ranks: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:

@@ -11,6 +11,7 @@ from ..coordinator.report import KEPT_OF_A_RUN
 from ..diagnosis import record_view
 from ..errors import LaunchError
 from ..protocol import messages as m
+from ..rendezvous import signpost
 from ..system.ranges import clock
 from ..system.tables import align
 from . import running_jobs
@@ -39,6 +40,9 @@ def status(name: str | None, as_json: bool, stacks: bool, lists_all: bool) -> st
             f"if that job still runs, ask from {job.host}; `trampoline status {job.names[0]}` has its last known state"
         )
         raise LaunchError(f"{cause}, or its coordinator's node {job.host} is lost or silent.", fix)
+    if nodes := signpost.read():
+        cause = f"a job runs here, but its coordinator is on {' or '.join(nodes)}."
+        raise LaunchError(cause, "run `trampoline status` there")
     if named:
         last = list(records.values())[-1]["names"][0]
         raise LaunchError("you have no running job.", f"see `trampoline status {last}` for the last one, or --all")
