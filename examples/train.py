@@ -23,7 +23,7 @@ def main() -> None:
 
     distributed = dist.is_initialized()
     rank, size = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
-    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else torch.device("cpu")
 
     torch.manual_seed(0)
     inputs = torch.randn(SAMPLES, 8)

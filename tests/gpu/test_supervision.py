@@ -283,3 +283,12 @@ graph.replay(), next(batches)
 show(total=total.item())
 """)
     assert gpu.run("trampoline --watch python p.py").quiet().column("total") == [float(HAS_REAL_GPU)]
+
+
+def test_rank_0_exits_after_a_signal_that_the_job_has_survived(gpu):
+    """It waits for a pipe to close, which the process that the supervisor starts after a signal must not inherit."""
+    gpu.program(f"""{TORCH}{GPU_SUM}
+signal.signal(signal.SIGUSR1, lambda *_: mark(f"signalled{{RANK}}"))
+meet(); wait_for("signalled0", "signalled1"); time.sleep(1 + 2 * RANK)""")
+    script = "srun -N2 -n2 trampoline p.py & wait_for up0 up1; scancel --signal=USR1 1.0; wait $!"
+    assert gpu.run(script, 120).ok().column("total") == [3, 3]

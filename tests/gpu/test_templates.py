@@ -26,7 +26,7 @@ def test_the_long_job_gets_through_a_lost_node_and_a_requeue(gpus):
         f"""
         RESUME='--resume latest' sbatch -Q -o out -e err {ROOT}/slurm/long.sbatch p.py
         wait_for up-00-{{0..7}}; kill_node n02
-        wait_for up-01-{{0..7}}; set_down n02; on n02 slurmd -N n02; scontrol update NodeName=n02 State=RESUME
+        wait_for up-01-{{0..7}}; set_down n02; on n02 slurmd -N n02
         scancel --signal=USR1 1; run_again 1; wait_for_job JobState=COMPLETED
         """,
         400,

@@ -44,7 +44,9 @@ def test_other_releases_of_python_and_torch(cluster, check_weights, name):
     env = {"PYTHONPATH": str(ROOT)}
     wrapper = f"{prefix}/bin/python -m trampoline"
     for start, ranks in ((f"-n3 {wrapper} {prefix}/bin/python", 3), (f"-n2 {wrapper} --nproc-per-node 2", 4)):
-        check_weights(cluster, cluster.run(f"srun -N2 {start} {TRAIN} --save weights.pt", 240, **env).ok().out, ranks)
+        check_weights(
+            cluster, cluster.run(f"srun -N2 {start} {TRAIN} --save weights.pt", 240, **env).quiet().out, ranks
+        )
     srun = f"srun -N2 -n3 --mpi=pmi2 {wrapper} --backend mpi {prefix}/bin/"
     check_conformance(lambda command: cluster.run(srun + command, 240, **env), "mpi", "cpu")
     cluster.use("frameworks")

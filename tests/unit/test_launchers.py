@@ -31,7 +31,6 @@ def who(variables, host="localhost", **options):
         (f"{STEP} SLURM_STEP_ID=4294967290", ("none", 0, 1)),
         ("OMPI_MCA_plm_slurm_args=x HYDRA_BOOTSTRAP=slurm", ("none", 0, 1)),
         ("PET_NODE_RANK=1 PET_NNODES=2 RANK=1 WORLD_SIZE=16", ("kubeflow", 1, 2)),
-        ("PMI_ID=2 MPI_LOCALRANKID=0 PMI_SIZE=3", ("hydra", 2, 3)),
     ],
 )
 def test_precedence(variables, expected):
@@ -51,6 +50,10 @@ def test_pals_without_a_size():
     assert who("PALS_RANKID=5 PALS_LOCAL_RANKID=1", world_size=8).local_rank == 1
     with pytest.raises(LaunchError, match="--world-size"):
         who("PALS_RANKID=5 PALS_LOCAL_RANKID=1")
+
+
+def test_hydras_pmi_port_gives_no_size():
+    assert who("PMI_ID=2 PMI_PORT=login:42331 MPI_LOCALRANKID=0", world_size=3).rank == 2
 
 
 def test_an_indexed_job_looks_for_pod_0(monkeypatch):

@@ -1,5 +1,6 @@
 """A socket that carries messages."""
 
+import os
 import socket
 import struct
 from collections.abc import Sequence
@@ -118,5 +119,7 @@ class Channel:
         if not self._is_unix:
             return self.socket.recv(max_bytes)
         data, fds, _, _ = socket.recv_fds(self.socket, max_bytes, _MAX_FDS)
+        for fd in fds:  # a helper process that inherited a pipe's end would keep that pipe open
+            os.set_inheritable(fd, False)
         self._fds += fds
         return data

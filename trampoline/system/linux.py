@@ -13,6 +13,7 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_PTRACER = 0x59616D61
+_MFD_CLOEXEC = 1
 
 _FILE_LIMITS = resource.getrlimit(resource.RLIMIT_NOFILE)  # as the launcher set them
 
@@ -51,6 +52,13 @@ def signalfd(numbers: Iterable[int]) -> int:
     """A descriptor that is readable while one of these blocked signals is pending."""
     mask = (ctypes.c_uint64 * 16)(sum(1 << (number - 1) for number in numbers))
     return int(_libc.signalfd(-1, mask, os.O_CLOEXEC))
+
+
+def memory_file(name: str) -> int:
+    """A file that is in memory alone. conda's builds of Python lack `os.memfd_create`."""
+    if (fd := int(_libc.memfd_create(name.encode(), _MFD_CLOEXEC))) < 0:
+        raise OSError("memfd_create has failed")
+    return fd
 
 
 def raise_file_limit() -> int:

@@ -102,7 +102,9 @@ def has_terminal() -> bool:
 
 
 def writes_to_terminal(pid: int) -> bool:
-    return os.path.realpath(f"/proc/{pid}/fd/1").startswith(("/dev/pts/", "/dev/tty"))
+    with suppress(OSError):  # it is another account's, or outside this container
+        return os.readlink(f"/proc/{pid}/fd/1").startswith(("/dev/pts/", "/dev/tty"))
+    return False
 
 
 def lineage(pid: int) -> list[int]:

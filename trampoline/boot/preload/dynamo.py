@@ -43,10 +43,21 @@ def preload() -> None:
     modules_before, names_before = set(sys.modules), dict(vars(torch))
     with _leaving_no_settings() as reads, without_module_scan():
         importlib.import_module(_DYNAMO)
+    atexit.register(_put_modules_in_order, list(sys.modules))
     hidden = _HiddenCompiler(reads)
     hidden.hide(set(sys.modules) - modules_before, names_before)
     sys.meta_path.insert(0, hidden)
     atexit.register(hidden.restore, _DYNAMO)  # Dynamo's own exit handlers come next
+
+
+def _put_modules_in_order(as_imported: list[str]) -> None:
+    """Undoes what hiding has done to the order of `sys.modules`. Shutdown clears them from the last to the first.
+
+    A module must outlive those that have imported it: torch has a finalizer that needs optree.
+    """
+    for name in dict.fromkeys([*as_imported, *sys.modules]):
+        if name in sys.modules:
+            sys.modules[name] = sys.modules.pop(name)
 
 
 @contextmanager

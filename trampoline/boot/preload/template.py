@@ -128,7 +128,7 @@ class _Imports:
     @contextmanager
     def _holding_output(self) -> Iterator[None]:
         """Each rank prints it again, to its own logs. A terminal stays, since libraries ask whether they have one."""
-        held = {fd: (os.dup(fd), os.memfd_create("output")) for fd in (1, 2) if not os.isatty(fd)}
+        held = {fd: (os.dup(fd), linux.memory_file("output")) for fd in (1, 2) if not os.isatty(fd)}
         for fd, (_, memory) in held.items():
             os.dup2(memory, fd)
         yield
