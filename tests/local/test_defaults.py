@@ -100,7 +100,7 @@ def test_values_as_people_write_them(job, text, name, value):
         ("watch = 'maybe'", "watch"),
         ("env = 'A=1'", "must be a table"),
         ("[env]\nA = [1]", "'A'"),
-        ("#" * (1 << 20) + "\n", "more than"),
+        ("#" * (1 << 16) + "\n", "more than"),
     ],
     ids=lambda text: text[:20],
 )

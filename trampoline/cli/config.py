@@ -13,7 +13,7 @@ from ..errors import LaunchError
 from . import params, values
 
 SITE_FILE = "/etc/trampoline.toml"
-MAX_CHARACTERS = 1 << 20
+MAX_CHARACTERS = 1 << 16
 
 # These say where one launch's tasks are, or what it runs. As defaults, they would break every other launch.
 _OF_ONE_LAUNCH = """

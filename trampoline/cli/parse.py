@@ -73,7 +73,8 @@ def _parse_tool(name: str, words: list[str]) -> tuple[Options, list[str], Tool]:
     if name == "bench" and tool["begin_size"] > (tool["end_size"] or tool["begin_size"]):
         raise LaunchError("the first size (--b) is larger than the last (--e).", "swap them", 2)
     if name == "check" and "timeout" not in options.typed:
-        options = replace(options, timeout=_CHECK_TIMEOUT)
+        settings = [replace(one, applies=False) if one.name == "timeout" else one for one in options.settings]
+        options = replace(options, timeout=_CHECK_TIMEOUT, settings=settings)
     return options, argv, Tool(name, **tool)
 
 
