@@ -165,6 +165,14 @@ def test_pods_shaped_as_a_jobsets(kube, flags):
     assert (sorted(hosts) if "c10d" in flags else hosts) == ["js-w-0-0", "js-w-0-1", "js-w-1-0", "js-w-1-1"]
 
 
+def test_a_jobset_whose_subdomain_is_not_its_name(kube):
+    kube.service("other")
+    env = {"MASTER_ADDR": "js-w-0-0.other"}  # as the manual asks
+    for replica in (1, 0):
+        kube.indexed_job(f"js-w-{replica}", 1, "trampoline --nnodes 2 p.py", subdomain="other", env=env)
+    assert kube.all_reduce(2) == ["js-w-0-0", "js-w-1-0"]
+
+
 def test_pods_shaped_as_kubeflow_trainers(kube):
     index = {"fieldRef": {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}}
     env = {"PET_NNODES": "2", "PET_NPROC_PER_NODE": "2", "PET_NODE_RANK": {"valueFrom": index}}
