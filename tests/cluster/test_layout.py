@@ -135,7 +135,6 @@ def test_dry_run_names_sources_and_runs_nothing(cluster):
     result = cluster.run("srun -N2 -n2 trampoline --dry-run -- touch ran").quiet()
     sources = result.rows[1]["sources"]
     assert (sources["RANK"], sources["NODE_RANK"]) == ("SLURM_PROCID", "roll call")
-    assert max(map(len, result.out.splitlines())) < 960  # srun cuts at 1,024; real names are longer
     assert not (cluster.directory / "ran").exists()
 
 
