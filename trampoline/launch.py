@@ -159,18 +159,20 @@ def _rank_spec(rendezvous: Rendezvous, options: Options, command: Command, tool:
 
 
 def _describe(rendezvous: Rendezvous, spec: RankSpec, report: Report) -> NoReturn:
-    """--dry-run. srun mixes lines of more than 1,024 bytes from several tasks, so there the coordinator prints all."""
+    """--dry-run. A task whose launcher would mix its long lines with those of others has the coordinator print them."""
     from .plan import dry_run
 
     identity, joined = rendezvous.identity, rendezvous.joined
     lines = list(dry_run.lines(identity, spec.config.options, spec.command, joined.assignment if joined else None))
-    if joined and identity.step and joined.server:
+    if joined and joined.server:
         for member in joined.server.assignments:
             if member != joined.server.membership.own.id:
                 lines += _lines_from(joined.server.channels[member], spec.config.options.init_timeout)
-    elif joined and identity.step:
+    elif joined and identity.shares_output:
         joined.channel.send(m.DryRun(lines))
         lines = []
+    elif joined:
+        joined.channel.send(m.DryRun([]))
     in_place.leave_unwatched(joined, report)
     for line in lines:
         sys.stdout.write(f"{line}\n")

@@ -1,7 +1,7 @@
 """Files of defaults on nodes that differ, and in Slurm's partitions."""
 
 import pytest
-from harness import ALL_REDUCE, TRAIN
+from harness import ALL_REDUCE, LIBRARIES, TRAIN, library
 
 IB_ON_N01 = "ip -n n01 link add ib0 up type veth peer name ib0-peer; ip -n n01 address add 10.77.0.111/32 dev ib0\n"
 
@@ -34,9 +34,16 @@ def test_a_list_of_interfaces_gives_way_to_the_user(cluster, how):
     assert result.quiet().column("total") == [3, 3] and result.variable("NCCL_SOCKET_IFNAME") == ["^docker"] * 2
 
 
-def test_a_long_dry_run_keeps_its_lines_whole(cluster):
+@pytest.mark.parametrize("launcher", ["srun", "steps", *LIBRARIES])
+def test_a_long_dry_run_keeps_its_lines_whole(cluster, launcher):
     cluster.write(".config/trampoline.toml", "[env]\n" + "".join(f"NCCL_{n} = '{'x' * 50}'\n" for n in range(200)))
-    assert cluster.run("srun -N3 -n12 trampoline --dry-run true").quiet().column("rank") == list(range(12))
+    dry_run = "trampoline --dry-run --nproc-per-node 8"
+    step = f"srun -N1 -n1 -r$node {dry_run} --nnodes 3 --node-rank $node --master-addr n01 true"
+    cluster.write("job.sh", f"for node in 0 1 2; do {step} & done; wait")
+    mpi = library(launcher if launcher in LIBRARIES else "mpich")
+    lines = {"srun": f"srun -N3 {dry_run} true", "steps": "salloc -Q -N3 bash job.sh"}
+    line = lines.get(launcher, f"{mpi.over_rsh} {dry_run} true")
+    assert cluster.run(f"{line} | cat", **mpi.env).ok().column("rank") == list(range(24))
 
 
 def test_defaults_for_requeues_hold_in_a_batch_job_alone(cluster, check_weights):

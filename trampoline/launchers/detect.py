@@ -20,7 +20,10 @@ def identify(context: Context, options: Options) -> Identity:
     """This task's identity, from its launcher and from --rank and --world-size."""
     launcher = choose(context, options)
     identity = _read(launcher, context) if launcher else Identity("none", context.host)
-    identity = replace(_overrule(identity, options), needs_secret=_needs_secret(context))
+    is_below_hpc = any(row.is_hpc for row in _present(context))  # whichever launcher gives the ranks
+    # SageMaker's mpirun is the exception: its nodes have one account, and no directory in common.
+    needs_secret = is_below_hpc and not context.env.get("SM_CURRENT_HOST")
+    identity = replace(_overrule(identity, options), needs_secret=needs_secret, shares_output=is_below_hpc)
     if identity.order:  # any rank but 0 will do, until the rendezvous has counted those that come before it
         identity = replace(identity, rank=identity.size - 1)
     if identity.rank is None and options.world_size in (None, 1):
@@ -46,14 +49,6 @@ def _with_advice(identity: Identity, context: Context) -> Identity:
     if "SLURM_JOB_ID" in context.env and identity.launcher == "none" and not slurm.in_step(context):
         return replace(identity, advice=slurm.ADD_SRUN, notice=slurm.waiting_without_srun(identity.size))
     return identity
-
-
-def _needs_secret(context: Context) -> bool:
-    """Whether an HPC launcher is among those above this process, whichever of them gives the ranks.
-
-    SageMaker's mpirun is the exception: its nodes have one account, and no directory in common.
-    """
-    return any(row.is_hpc for row in _present(context)) and not context.env.get("SM_CURRENT_HOST")
 
 
 def _hidden(context: Context) -> str:

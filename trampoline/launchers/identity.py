@@ -34,6 +34,7 @@ class Identity:
     owns_step: bool = False  # this very process is a task of `step`, and not a child of one or a stranger
     lacks_subdomain: bool = False  # a pod's `coordinator_host` is only a guess, for which Kubernetes has no record
     has_own_log: bool = False  # its output goes to a place of its own, as a pod's does
+    shares_output: bool = False  # a launcher merges it with the other tasks', and may mix long lines
     advice: str = ""  # this platform's fix for tasks that do not find each other
     notice: str = ""  # a warning that is due if the others have not come within seconds
 
