@@ -30,6 +30,11 @@ def default_group() -> Any:
     return c10d()._world.default_pg if is_loaded() else None
 
 
+def reset_group_count() -> None:
+    """After a failed init, which has used up the default group's name."""
+    c10d()._world.group_count = 0
+
+
 def replace_world_getter(getter: Callable[[type], Any]) -> None:
     """Put a function behind `group.WORLD` and `GroupMember.WORLD`."""
     meta = c10d()._WorldMeta

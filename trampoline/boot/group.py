@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any
 
+from .. import torch_compat
 from ..errors import LaunchError
 from ..protocol.messages import BootConfig, Plan
 from . import progress, store_probe
@@ -16,6 +17,7 @@ from .stdlib import os
 
 # 2.8 announces and 2.13 does not; those between are assumed to. Hiding it also hides other threads' output meanwhile.
 _ANNOUNCING_TORCH = ("2.8.", "2.9.", "2.10.", "2.11.", "2.12.")
+_NO_LIBUV = "without libuv"  # in the error of a build such as Debian's. torch has no other way to ask.
 
 stores: list[Any] = []  # rank 0's serves the others also after the program has replaced the group
 
@@ -91,9 +93,21 @@ def tcp_store(*args: Any, **kwargs: Any) -> Any:
     try:
         return dist.TCPStore(*args, **kwargs, use_libuv=os.environ.get("USE_LIBUV", "1") == "1")
     except RuntimeError as error:
-        if "without libuv" not in str(error):  # torch has no way to ask; Debian's is built so
+        if _NO_LIBUV not in str(error):
             raise
         return dist.TCPStore(*args, **kwargs, use_libuv=False)
+
+
+def init_for_program(init: Callable[..., Any], call: dict[str, Any]) -> Any:
+    """Makes the program's own call. Its store too does without libuv where torch lacks that."""
+    try:
+        return init(**call)
+    except RuntimeError as error:
+        if _NO_LIBUV not in str(error) or "USE_LIBUV" in os.environ:
+            raise
+    os.environ["USE_LIBUV"] = "0"
+    torch_compat.reset_group_count()
+    return init(**call)
 
 
 def _agree(store: Any, config: BootConfig, backend: str, gpu: Any) -> str:

@@ -65,7 +65,7 @@ class RankGroups:
         self.store_keeper.release()
         call = self._adjusted(call)
         with self._announced(call) as in_world, self._noting_sockets(call["backend"]):
-            result = real(**call)
+            result = group.init_for_program(real, call)
         self._hosts_store = in_world and call.get("store") is None and self.rank == 0
         self._default_group_made()
         self._keep_mesh_on_own_gpu()
