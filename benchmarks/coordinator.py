@@ -61,7 +61,7 @@ def ranks_of(task: int) -> range:
 
 
 def say_all(channel: Channel, task: int, signalled: bool) -> None:
-    """What a supervisor sends in a job that ends well, or after the scheduler's SIGTERM with mixed endings."""
+    """What a supervisor sends in a job that ends well, or on the scheduler's SIGTERM with mixed endings."""
     ranks = ranks_of(task)
     messages: list[m.Message] = [
         m.AttemptBegun(0),
@@ -69,6 +69,7 @@ def say_all(channel: Channel, task: int, signalled: bool) -> None:
         m.TaskStarted(),
         *(m.Loaded(rank, "torch", "2") for rank in ranks),
         *(m.GroupUse(rank, "joins") for rank in ranks),
+        *([m.Signalled("SIGTERM")] if signalled else []),
         *(m.RankEnded(rank, ENDS[rank % len(ENDS) if signalled else 0]) for rank in ranks),
         *(replace(SNAPSHOT, rank=rank) for rank in ranks),
         *(m.Usage(rank, 1 << 30, WAITS) for rank in ranks),
@@ -106,9 +107,6 @@ def be_tasks(location: Location, mine: range, tasks: int, mode: str) -> None:
             for task, channel in channels.items():
                 channel.send(answers[task])
         time.sleep(5)
-    if mode == "signalled":  # first to all: encoding the rest takes longer than a real signal needs to spread
-        for channel in channels.values():
-            channel.send(m.Signalled("SIGTERM"))
     for task, channel in channels.items():
         say_all(channel, task, mode == "signalled")
     for channel in channels.values():
@@ -137,8 +135,6 @@ def be_coordinator(location: Location, listener: socket.socket, tasks: int, mode
                 loop.after(5, lambda: say_all(ours, 0, False))
 
     Connection(loop, ours, received, print)
-    if mode == "signalled":
-        ours.send(m.Signalled("SIGTERM"))
     if mode != "status":
         say_all(ours, 0, mode == "signalled")
     loop.run()

@@ -144,3 +144,10 @@ def test_what_a_task_says_before_its_assignment_is_about_the_last_attempt():
     ended = m.RankEnded(0, CRASHES[0])
     assert [job.is_about_this_attempt(member, ended) for member in (7, 2)] == [False, True]
     assert job.is_about_this_attempt(7, m.Signalled("SIGTERM"))
+
+
+def test_a_broken_connection_waits_for_the_signal_to_spread():
+    """In a large job, the coordinator takes seconds to hear of the signal from all tasks."""
+    run = Simulation().play([(0, task, m.Signalled("SIGTERM")) for task in range(3)])
+    run.play([(0, 0, CLEAN), (0, 1, m.End("signal", 143)), (0, 2, SECONDARY), (4, 3, m.Signalled("SIGTERM"))])
+    assert not run.finish().all(state.Announce) and run.job.status == 143

@@ -304,10 +304,11 @@ def _judged_at(job: Job, suspect: Suspect) -> float:
     """The time up to which a better explanation than this suspect may come."""
     end = suspect.end
     if end.secondary and job.alive:
+        wait = SIGNAL_SPREAD if suspect.member in job.signalled else _SECONDARY_DEBOUNCE
         if job.has_clean_exit:  # that may be what broke the connection
-            return suspect.time + _SECONDARY_DEBOUNCE
+            return suspect.time + wait
         # A rank may close its group in a `finally`, and fail only long after its peers have noticed.
-        return suspect.time + max(_SECONDARY_DEBOUNCE, job.options.grace)
+        return suspect.time + max(wait, job.options.grace)
     if _may_answer_signal(end) and suspect.member in job.signalled:
         return suspect.time + SIGNAL_SPREAD
     if end.kind == "exception" and end.is_early and job.alive and not job.has_other_failure:
