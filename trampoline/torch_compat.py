@@ -31,7 +31,7 @@ def default_group() -> Any:
 
 
 def reset_group_count() -> None:
-    """After a failed init, which has used up the default group's name."""
+    """Gives the default group's name back, which a failed init has used up."""
     c10d()._world.group_count = 0
 
 

@@ -43,7 +43,10 @@ def test_a_long_dry_run_keeps_its_lines_whole(cluster, launcher):
     mpi = library(launcher if launcher in LIBRARIES else "mpich")
     lines = {"srun": f"srun -N3 {dry_run} true", "steps": "salloc -Q -N3 bash job.sh"}
     line = lines.get(launcher, f"{mpi.over_rsh} {dry_run} true")
-    assert cluster.run(f"{line} | cat", **mpi.env).ok().column("rank") == list(range(24))
+    result = cluster.run(f"set -o pipefail; {line} | cat", **mpi.env).ok()
+    assert result.column("rank") == list(range(24))
+    if launcher != "steps":  # each of those warns that other launches must bring the other nodes
+        result.quiet()
 
 
 def test_defaults_for_requeues_hold_in_a_batch_job_alone(cluster, check_weights):
