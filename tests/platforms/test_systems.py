@@ -56,9 +56,27 @@ def test_other_releases_of_python_and_torch(cluster, check_weights, name):
     )
 
 
+# TorchX's driver makes a master of the first replica that it hears from. Static rendezvous needs that to be replica 0,
+# or torchrun hangs before it starts the wrapper. This settles the race, in the driver's process alone.
+REPLICA_0_FIRST = """
+import sys
+
+if sys.orig_argv[-1] == "ray_driver.py":
+    import ray
+
+    def first_wait(tasks, wait=ray.wait):
+        ray.wait = wait
+        return wait(tasks[:1])[0], tasks[1:]
+
+    ray.wait = first_wait
+"""
+
+
 @pytest.mark.parametrize("backend", ["c10d", "static"])
 def test_torchx_on_ray(cluster, backend):
     cluster.write("work/p.py", (PROGRAMS / "kit.py").read_text() + ALL_REDUCE)
+    if backend == "static":
+        cluster.write("work/sitecustomize.py", REPLICA_0_FIRST)
     ray = "ray start --num-cpus 1 --object-store-memory 100000000 --disable-usage-stats"
     own_tmp = "mount -t tmpfs none /dev/shm"  # Ray keeps the node's address in a file there
     component = f"dist.ddp -j 2x1 --cpu 1 --memMB 100 --rdzv_backend {backend} -m trampoline -- -- python p.py"
@@ -68,16 +86,12 @@ def test_torchx_on_ray(cluster, backend):
         on n01 {ray} --head --node-ip-address 10.77.0.11 --dashboard-host 10.77.0.11 >&2
         on n02 unshare --mount sh -c '{own_tmp}; {ray} --address 10.77.0.11:6379 --node-ip-address 10.77.0.12' >&2
         cd work
-        for attempt in 1 2 3 4; do  # under static, TorchX itself hangs if replica 1 happens to start first
-            app=$(on n01 torchx run -s ray -cfg dashboard_address=10.77.0.11:8265,working_dir=. {component})
-            timeout 75 on n01 ray job logs --follow --address http://10.77.0.11:8265 ${{app##*:8265-}} >log
-            grep -q succeeded log && break
-            on n01 ray job stop --address http://10.77.0.11:8265 ${{app##*:8265-}} >&2
-        done
+        app=$(on n01 torchx run -s ray -cfg dashboard_address=10.77.0.11:8265,working_dir=. {component})
+        timeout 240 on n01 ray job logs --follow --address http://10.77.0.11:8265 ${{app##*:8265-}} >log
         grep -o '{{"rank.*}}' log || cat log >&2
         on n01 ray stop --force >&2  # the cluster's PID namespace holds this test's processes alone
         """,
-        600,
+        400,
     )
     assert result.column("total") == [3, 3] and set(result.column("host")) == {"n01", "n02"}, result.err
 
