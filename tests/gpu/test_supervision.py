@@ -48,6 +48,25 @@ else:
     assert len(gpu.run(f"{start} p.py").quiet().rows) == 2
 
 
+def test_the_last_rank_ends_while_rank_0_prepares_to_wait_for_it(gpu):
+    """Rank 0 is held up where it loads libc for that wait. Meanwhile, its monitor hears that the store is unused."""
+    gpu.program(f"""{TORCH}{GPU_SUM}
+def hold_up(event, _):
+    if event == "ctypes.dlopen":
+        mark("exiting")
+        wait_for("destroyed")
+        time.sleep(2)
+
+if RANK == 0:
+    sys.addaudithook(hold_up)
+else:
+    wait_for("exiting")
+    dist.destroy_process_group()
+    mark("destroyed")
+""")
+    assert gpu.run("srun -N2 -n2 trampoline python p.py").quiet().column("total") == [3] * 2
+
+
 def test_master_port_is_free_once_all_have_destroyed_their_group(gpu):
     gpu.program(f"""{TORCH}{OWN_GROUP}{GPU_SUM}
 dist.destroy_process_group()

@@ -54,9 +54,11 @@ class StoreKeeper:
 
     def wait_after_shutdown(self) -> None:
         """Has the exit wait for the other ranks. C's exit handlers run after Python's shutdown, the newest first."""
-        if not (fd := self._needed_until()):
-            return
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._store))
+        with self._closing:
+            if not (fd := self._needed_until()):
+                return
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._store))
+            self._pipe = None  # it is the exit handler's now, and the monitor's thread must not close it
         for number in (signal.SIGTERM, *HELD_SIGNALS):  # the program is over, and its status stands
             signal.signal(number, signal.SIG_IGN)
         libc = ctypes.CDLL(None)
