@@ -23,6 +23,10 @@ class LaunchError(RuntimeError):
         self.status = status
 
 
+class Uncatchable(BaseException):
+    """Carries a LaunchError past the program's `except Exception`."""
+
+
 class NotAdmitted(LaunchError):
     """This task has found a coordinator, but cannot join it. That coordinator takes no notice."""
 

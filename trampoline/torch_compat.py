@@ -1,6 +1,5 @@
 """Every private name of torch's that the project uses. Nothing here imports torch."""
 
-import ctypes
 import importlib.util
 import json
 import sys
@@ -12,6 +11,7 @@ from typing import Any, TypeVar
 F = TypeVar("F", bound=Callable[..., Any])
 
 C10D = "torch.distributed.distributed_c10d"
+ERROR_LOGGER = "torch.distributed.c10d_logger"  # it describes the default group whenever a collective raises
 GROUP_SIZE = "_get_group_size"  # the profiler asks it, on whichever ranks are profiled
 COMPILER_PACKAGES = ("torch._dynamo", "torch._inductor")
 
@@ -78,11 +78,6 @@ def has_communicator(backend: Any) -> bool:
     return bool(backend._is_initialized())
 
 
-def record_starts(backend: Any) -> None:
-    """As TORCH_NCCL_ENABLE_TIMING=1: the flight recorder then also counts the collectives that the GPU has started."""
-    backend._enable_collectives_timing()
-
-
 def name_across_ranks(group: Any) -> str:
     """Members of a composite group have names that differ between ranks, and the flight recorder knows one for all."""
     return "member" if group.group_name.startswith("member_") else str(group.group_name)
@@ -110,10 +105,8 @@ def rendezvous_names() -> list[str]:
     return sorted(sys.modules["torch.distributed.elastic.rendezvous"].rendezvous_handler_registry._registry)
 
 
-def leak_groups(*more: object) -> None:
-    """Keep the groups from ever being destroyed: that would wait for peers, or for threads that a fork lost."""
-    if is_loaded():
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object([dict(c10d()._world.pg_map), *more]))
+def groups_with_stores() -> dict[Any, Any]:
+    return dict(c10d()._world.pg_map) if is_loaded() else {}
 
 
 def forget_groups() -> None:

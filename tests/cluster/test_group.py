@@ -77,3 +77,15 @@ def test_an_init_whose_ranks_look_in_different_places(cluster, setting, name):
 def test_a_slow_init_is_left_alone(cluster):
     cluster.program(f"{TORCH}time.sleep(8 * RANK); dist.init_process_group('gloo'){ALL_REDUCE}")
     assert cluster.run("srun -N2 -n2 trampoline python p.py").quiet().column("total") == [3, 3]
+
+
+@pytest.mark.parametrize("nodes, size", [(1, "WORLD_SIZE"), (2, "WORLD_SIZE"), (2, "SLURM_NTASKS")])
+@pytest.mark.sample(1)
+def test_a_program_that_takes_its_rank_from_slurm(cluster, nodes, size):
+    place = f"rank=int(os.environ['SLURM_PROCID']), world_size=int(os.environ['{size}'])"
+    cluster.program(f"{TORCH}dist.init_process_group('gloo', {place})\ndist.barrier()")
+    result = cluster.run(f"srun -N{nodes} -n{nodes} trampoline --nproc-per-node 2 --grace 0 p.py")
+    assert result.status == 1 and "both claim rank" in result.said and "one task for each rank" in result.said, (
+        result.err
+    )
+    cluster.run(f"srun -N{nodes} -n2 trampoline -- python p.py").quiet()

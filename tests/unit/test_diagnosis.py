@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from trampoline.boot.waits import WaitMeter
+from trampoline.boot.monitor.waits import WaitMeter
 from trampoline.diagnosis import blame, stalls, status_view, straggler
 from trampoline.diagnosis.records import RankRecord
 from trampoline.protocol import messages as m

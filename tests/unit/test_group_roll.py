@@ -10,7 +10,7 @@ ENDED = m.End("exit")
 
 def answers(messages, size=3):
     roll = GroupRoll(size)
-    return [answer for message in messages for answer in roll.take(message)], roll.take_deadlock()
+    return [answer for message in messages for answer in roll.take(message)], roll.take_fault()
 
 
 def test_idle_ranks_are_told_to_join_in_any_order():

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch.distributed as dist
 
-from trampoline.boot.gpu import own_device
-from trampoline.boot.group import claim_gpu, default_backend
+from trampoline.boot.groups.wrappers import claim_gpu, default_backend
+from trampoline.boot.process.gpu import own_device
 from trampoline.coordinator.layout import Heading, assign_ranks
 from trampoline.errors import LaunchError
 from trampoline.plan import cpus, gpus

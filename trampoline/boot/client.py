@@ -1,6 +1,5 @@
 """The rank's end of the connection to its supervisor."""
 
-import ctypes
 import faulthandler
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -11,22 +10,12 @@ from ..errors import log
 from ..protocol import messages as m
 from ..protocol.channel import Channel
 from ..system import handover, linux
-from .descriptors import PrivateFd
-from .stdlib import _thread, os, select, signal, socket, time
+from . import native
+from .process.descriptors import PrivateFd
+from .process.threads import start_thread
+from .stdlib import _thread, os, select, socket, time
 
 _RELEASE_WAIT = 10.0
-
-
-def start_thread(function: Callable[[], object]) -> bool:
-    """Start a thread that `threading` does not list and that takes no signals. False if there is no room for one."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    try:
-        _thread.start_new_thread(function, ())
-    except RuntimeError:
-        return False
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    return True
 
 
 class SupervisorClient:
@@ -44,6 +33,7 @@ class SupervisorClient:
         self._phase, self._since = "python", time.monotonic()
         self._seconds = {"wrapper": time.time() - config.started}
         self.has_ended = False
+        self.are_several_alone = False  # they take optimizer steps, and have no group
         self.lock = _thread.RLock()  # for sending, and for reading once the program runs
         self._job_failed = False
         self._is_group_wanted: bool | None = None
@@ -70,15 +60,9 @@ class SupervisorClient:
                 return channel.send(message, fds)
 
     def send_after_shutdown(self, message: m.Message) -> None:
-        """Sends a message once Python has shut down, when none of our code can run any more.
-
-        It waits in the buffer of a C stream, and one of Python's last exit functions flushes all of those.
-        """
-        libc, fd = ctypes.CDLL(None), self._socket and self._socket.get()
-        if fd and hasattr(libc, "fcloseall") and ctypes.pythonapi.Py_AtExit(libc.fcloseall) == 0:
-            libc.fdopen.restype = ctypes.c_void_p
-            libc.fputs(m.encode(message), ctypes.c_void_p(libc.fdopen(fd, b"w")))
-        else:
+        """Sends a message once Python has shut down, or now where that cannot be done."""
+        fd = self._socket and self._socket.get()
+        if not (fd and native.write_after_shutdown(fd, m.encode(message))):
             self.send(message)
 
     def phase(self, name: str, hint: str = "") -> str:
@@ -176,8 +160,12 @@ class SupervisorClient:
 
     def wait_for_reinit(self, count: int, seconds: float) -> None:
         """Waits until rank 0 has begun that many calls of `init_process_group` after its first."""
+        self.wait_for(lambda: self._reinits >= count, seconds)
+
+    def wait_for(self, has_come: Callable[[], bool], seconds: float) -> None:
+        """Waits for what a message may bring, unless the job fails."""
         deadline = time.monotonic() + seconds
-        while self._reinits < count and self.is_connected and not self._job_failed and time.monotonic() < deadline:
+        while not has_come() and self.is_connected and not self._job_failed and time.monotonic() < deadline:
             self.wait(0.02)
 
     def wait(self, seconds: float) -> None:
@@ -204,6 +192,8 @@ class SupervisorClient:
                         self._job_failed = True
                     case m.GroupWanted(is_wanted):
                         self._is_group_wanted = is_wanted
+                    case m.SeveralAlone():
+                        self.are_several_alone = True
                     case m.Reinitializing():
                         self._reinits += 1
                     case m.SnapshotWanted() as request:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..options import Options
 from ..protocol.messages import BootConfig
-from .mpi import Mpi
+from .mpi.world import Mpi
 
 
 def for_mpi(config: BootConfig) -> BootConfig:

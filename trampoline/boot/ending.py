@@ -6,15 +6,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Literal, NoReturn
 
-from .. import torch_compat
-from ..errors import LaunchError
+from ..errors import LaunchError, Uncatchable
 from ..protocol.messages import End
-from . import collector, frames, group, group_threads, progress
 from .client import SupervisorClient
-from .mpi import Mpi, MpiMismatch
+from .groups import workers, wrappers
+from .groups.calls import RankGroups
+from .monitor import frames, progress
+from .mpi.world import Mpi
 from .patches import tracebacks
 from .patches.exits import real_exit
-from .rank_groups import RankGroups
+from .process import collector
 from .stdlib import os
 
 _MAX_DETAIL = 16_000
@@ -76,7 +77,7 @@ class Ending:
             if status := exit_status(stop):
                 self._fail(_end_by(stop, "exit", status, "" if isinstance(stop.code, int) else str(stop.code)))
             raise
-        except (LaunchError, MpiMismatch) as error:
+        except (LaunchError, Uncatchable) as error:
             cause = error if isinstance(error, LaunchError) else error.args[0]
             self._report(cause)
             raise SystemExit(cause.status) from None
@@ -124,7 +125,7 @@ class Ending:
     def _end_communication(self, has_failed: bool) -> None:
         """Tears down the groups and MPI after a clean end. After a failure, both would wait for peers for ever."""
         if has_failed:
-            torch_compat.leak_groups(*group.stores)
+            wrappers.leak_all()
             self._mpi.disconnect()
         else:
             if self._groups:
@@ -134,7 +135,7 @@ class Ending:
             self._client.end(End("exit"))
         elif self._groups:
             self._groups.hang_up()
-        group_threads.wait_until_idle()
+        workers.wait_until_idle()
 
 
 def _end_by(error: BaseException, kind: Literal["exit", "exception", "problem"], status: int, detail: str) -> End:

@@ -29,22 +29,36 @@ class Program:
         sys.modules["__main__"] = _main  # multiprocessing, dill and pdb keep the one that they first find
         sys.orig_argv = [argv0, *words]
         sys.argv = [{"module": "-m", "code": "-c"}.get(self.kind, self.target), *parsed.args]
+        self.directory = os.getcwd()  # where its own modules are looked for first
+        self._source: bytes | None = None
         if self.kind != "script":
-            _put_first(os.getcwd() if self.kind == "module" else "")
+            _put_first(self.directory if self.kind == "module" else "")
             return
         self.target = os.getcwd() if self.target in ("", ".") else os.path.join(os.getcwd(), self.target)
         if _is_importable(self.target):
-            self.kind = "directory"
+            self.kind, self.directory = "directory", self.target
             sys.path.insert(0, self.target)
         else:
-            _put_first(os.path.dirname(os.path.realpath(self.target)))
+            self.directory = os.path.dirname(os.path.realpath(self.target))
+            _put_first(self.directory)
+
+    @property
+    def filename(self) -> str:
+        """The name that its code has in a traceback. Empty for a module or a directory."""
+        return {"script": self.target, "code": "<string>", "stdin": "<stdin>"}.get(self.kind, "")
+
+    @property
+    def is_command(self) -> bool:
+        return self.kind == "script" and os.path.basename(self.directory) == "bin" and not self.target.endswith(".py")
 
     def source(self) -> bytes:
-        """The text of a script or of `-c`. Empty for anything else, such as a pipe, which can be read only once."""
+        """The text of the code in `filename`. That of a pipe, which can be read only once, is empty until `load`."""
+        if self._source is not None:
+            return self._source
         if self.kind == "script" and os.path.isfile(self.target) and "-x" not in self._flags:
             with suppress(OSError), open(self.target, "rb") as file:
                 return file.read()
-        return os.fsencode(self.target) if self.kind == "code" else b""
+        return os.fsencode(_as_command(self.target)) if self.kind == "code" else b""
 
     def load(self) -> Callable[[], object]:
         """Compile it, so that a typing error need not wait for MPI. The result runs the program."""
@@ -56,9 +70,11 @@ class Program:
         if self.kind == "code":
             return partial(_run, compile(_as_command(self.target), "<string>", "exec", dont_inherit=True))
         if self.kind == "stdin":
-            code = compile(b"" if os.isatty(0) else sys.stdin.buffer.read(), "<stdin>", "exec", dont_inherit=True)
+            self._source = b"" if os.isatty(0) else sys.stdin.buffer.read()
+            code = compile(self._source, "<stdin>", "exec", dont_inherit=True)
             return partial(_run, code, __file__="<stdin>", __cached__=None)
-        code, loader = _compile_script(self.target, skip_first_line="-x" in self._flags)
+        self._source = _read_script(self.target, skip_first_line="-x" in self._flags)
+        code, loader = _compile_script(self.target, self._source)
         return partial(_run, code, __file__=self.target, __cached__=None, __loader__=loader("__main__", self.target))
 
 
@@ -96,7 +112,7 @@ def _is_importable(path: str) -> bool:
     return False
 
 
-def _compile_script(path: str, skip_first_line: bool) -> tuple[CodeType, Any]:
+def _read_script(path: str, skip_first_line: bool) -> bytes:
     try:
         with open(path, "rb") as file:
             source = file.read()
@@ -104,8 +120,10 @@ def _compile_script(path: str, skip_first_line: bool) -> tuple[CodeType, Any]:
         reason = f"[Errno {error.errno}] {error.strerror}"
         print(f"{sys.orig_argv[0]}: can't open file {path!r}: {reason}", file=sys.stderr)
         raise SystemExit(2) from None
+    return b"\n" + source.partition(b"\n")[2] if skip_first_line else source
+
+
+def _compile_script(path: str, source: bytes) -> tuple[CodeType, Any]:
     if source.startswith(importlib.util.MAGIC_NUMBER):
         return marshal.loads(source[16:]), importlib.machinery.SourcelessFileLoader
-    if skip_first_line:
-        source = b"\n" + source.partition(b"\n")[2]
     return compile(source, path, "exec", dont_inherit=True), importlib.machinery.SourceFileLoader

@@ -12,16 +12,18 @@ from ..plan import gpus
 from ..plan.apply import apply, offer_pmi
 from ..protocol import messages as m
 from ..system import handover
-from . import collector, defaults, gpu, held_signals, monitor
+from . import defaults
 from .client import SupervisorClient
 from .ending import Ending, exit_status, register_first
-from .imports import import_torch, loading_torch
-from .mpi import Mpi
-from .patches import closerange, lightning, streams
+from .groups.calls import RankGroups
+from .monitor.thread import Monitor
+from .mpi.world import Mpi
+from .patches import closerange, counters, lightning, loaders, streams
 from .patches.dist import DistPatches
 from .patches.import_hooks import after_import, around_import
+from .patches.torch_import import import_torch, loading_torch
+from .process import collector, gpu, held_signals
 from .program import Program
-from .rank_groups import RankGroups
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ def main() -> None:
     """Makes this process the rank, and runs the program. A template forks here, and each rank goes on from there."""
     around_import("torch", loading_torch)
     if name := os.environ.pop("_TRAMPOLINE_HANDLER", None):
-        from .torch_rendezvous import serve
+        from .groups.torch_rendezvous import serve
 
         serve(name)
     config = m.decode(os.environ.pop("_TRAMPOLINE_BOOT"), m.BootConfig)
@@ -77,13 +79,13 @@ def main() -> None:
             mpi.start()
         config = defaults.for_torch(config, mpi)
         plan = config.plan or _plan_over_mpi(config, client, mpi, ending)
-        groups = RankGroups(config, plan, client, mpi, ending.abort)
+        groups = RankGroups(config, plan, program, client, mpi, ending.abort)
         ending.tear_down_at_exit(groups)
         patches.answer_from(lambda: groups)
         _follow_torch(config, plan, client, mpi, groups)
         client.ready()
         if config.watched:
-            thread = monitor.Monitor(config, client, groups.store_keeper, ending.abort)
+            thread = Monitor(config, client, groups.store_keeper.release_if_unused, ending.abort)
             thread.start()
             ending.join_at_exit(thread.join)
         held_signals.release()
@@ -127,7 +129,8 @@ def _follow_torch(config: m.BootConfig, plan: m.Plan, client: SupervisorClient, 
         after_import("torch", partial(gpu.select_when_started, plan.gpu_slot))
     lightning.install(config, leave_world)
     if config.watched:
-        monitor.prepare()
+        counters.install()
+        loaders.install()
     if options.dist_init or (config.tool and options.dist_init is None):
         import_torch("the process group")
         groups.default.start()

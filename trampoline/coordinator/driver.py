@@ -140,7 +140,7 @@ class Coordinator:
             case m.PmiBarrier():
                 if merged := self._attempt.enter_barrier(member, message):
                     self._send_to_running(merged)
-            case m.GroupUse() | m.GroupDestroyed() | m.HostsStore() | m.Initialized() | m.Usage():
+            case m.GroupUse() | m.RankClaimed() | m.GroupDestroyed() | m.HostsStore() | m.Initialized() | m.Usage():
                 self._attempt.note(message)
                 self._follow_groups(message)
             case _:
@@ -165,7 +165,7 @@ class Coordinator:
     def _follow_groups(self, message: m.Message) -> None:
         for answer in self._attempt.groups.take(message):
             self._send_to_running(answer)
-        if not self._job.is_stopping and (found := self._attempt.groups.take_deadlock()):
+        if not self._job.is_stopping and (found := self._attempt.groups.take_fault()):
             self._fail_rank(*found)
 
     def _check_inits(self, attempt: Attempt, calls: list[m.Initializing]) -> None:

@@ -15,7 +15,7 @@ class Pace:
     steps: int
     steps_per_second: float | None
     seconds_since_step: float | None
-    time_shares: Mapping[str, float] | None
+    time_shares: Mapping[str, float | None] | None
     waits_for_data: bool  # more than half the time
 
 
@@ -26,21 +26,25 @@ def of(snapshots: Iterable[Snapshot]) -> Pace:
     seconds, shares = sum(work.seconds for work in works), None
     if seconds:
         data = min(1, sum(work.data_seconds for work in works) / seconds)
-        communication = min(1 - data, sum(work.communication_seconds for work in works) / seconds)
+        waits = [work.communication_seconds for work in works if work.communication_seconds is not None]
+        communication = min(1 - data, sum(waits) / seconds)
         parts = {"data": data, "communication": communication, "compute": 1 - data - communication}
-        shares = {name: round(abs(share), 3) for name, share in parts.items()}
+        known = parts if len(waits) == len(works) else {"data": data}
+        shares = dict.fromkeys(parts) | {name: round(abs(share), 3) for name, share in known.items()}
     is_long_enough = any(work.batches >= _MIN_BATCHES and work.seconds >= _MIN_SECONDS for work in works)
     return Pace(
         steps=first.steps if first else 0,
         steps_per_second=1 / first.step_seconds if first and first.step_seconds else None,
         seconds_since_step=first.seconds_since_step if first else None,
         time_shares=shares,
-        waits_for_data=bool(shares and shares["data"] > 0.5 and is_long_enough),
+        waits_for_data=bool(shares and (shares["data"] or 0) > 0.5 and is_long_enough),
     )
 
 
-def shares_in_words(shares: Mapping[str, float]) -> str:
-    return ", ".join(f"{share:.0%} {name}" for name, share in shares.items())
+def shares_in_words(shares: Mapping[str, float | None]) -> str:
+    known = ", ".join(f"{share:.0%} {name}" for name, share in shares.items() if share is not None)
+    hint = " (for the rest, and for stragglers, export TORCH_NCCL_ENABLE_TIMING=1)"
+    return known + hint if None in shares.values() else known
 
 
 def data_remark(pace: Pace) -> str:

@@ -16,7 +16,7 @@ from ..errors import LaunchError
 from ..version import RELEASE
 from .codec import Message
 
-PROTOCOL = 8  # raise it with any change to a message that crosses between nodes
+PROTOCOL = 9  # raise it with any change to a message that crosses between nodes
 
 _MAX_PROOFS = 8
 

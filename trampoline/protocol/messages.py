@@ -310,7 +310,7 @@ class Monitoring(Message):
 
 
 class Work(Message):
-    """What a rank has done so far. The last three fields count from its first step; see boot/time_meter.py."""
+    """What a rank has done so far. The last three fields count from its first step; see boot/monitor/time_meter.py."""
 
     steps: int = 0
     batches: int = 0
@@ -318,7 +318,7 @@ class Work(Message):
     seconds_since_step: float | None = None
     seconds: float = 0
     data_seconds: float = 0
-    communication_seconds: float = 0
+    communication_seconds: float | None = 0  # None on NCCL, unless the user has switched its timing on
 
 
 class Stillness(Message):
@@ -404,6 +404,15 @@ class Initializing(Message):
     is_local: bool
 
 
+class RankClaimed(Message):
+    """The program has given `init_process_group` its SLURM_PROCID for a rank, which a task's ranks all share."""
+
+    rank: int
+    claimed: int
+    host: str
+    port: int
+
+
 class Initialized(Message):
     rank: int
 
@@ -416,7 +425,7 @@ class GroupUse(Message):
     """What a rank does about the wrapper's group. An idle one has no use for it, but joins if another rank has."""
 
     rank: int
-    use: Literal["joins", "idle", "declines"]
+    use: Literal["joins", "idle", "declines", "steps alone"]
 
 
 class GroupDestroyed(Message):
@@ -557,6 +566,10 @@ class GroupWanted(Message):
     """Some rank waits for the wrapper's group, or none ever will. The supervisor passes it on to boot."""
 
     is_wanted: bool
+
+
+class SeveralAlone(Message):
+    """Two ranks take optimizer steps, although they were told that they have no group. Boot gets this too."""
 
 
 class EndHeard(Message):

@@ -141,7 +141,7 @@ class Supervisor:
         match event:
             case m.PmiBarrier():
                 self._starter.leave_pmi_barrier(event)
-            case m.GroupWanted() | m.Reinitializing():
+            case m.GroupWanted() | m.SeveralAlone() | m.Reinitializing():
                 for rank in self._living():
                     rank.tell(event)
             case m.SnapshotWanted():

@@ -236,7 +236,7 @@ class Rank:
         """Keeps what this object needs of a message that goes on to others."""
         assert self._connection
         match message:
-            case m.MpiStarted():  # the descriptor that came with it stays open, as boot/mpi.py asks
+            case m.MpiStarted():  # the descriptor that came with it stays open, as boot/mpi/world.py asks
                 self._is_using_mpi = True
             case m.Finalizing():
                 self._is_using_mpi = False

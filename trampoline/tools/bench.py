@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..boot.group import quietly
+from ..boot.groups.wrappers import quietly
 from ..errors import LaunchError
 from ..options import Tool
 from . import cases, plot

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..boot.mpi import Mpi, loaded
+from ..boot.mpi.library import loaded
+from ..boot.mpi.world import Mpi
 from ..errors import LaunchError
 from ..options import Setting
 from ..plan.dry_run import by_name

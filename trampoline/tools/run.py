@@ -2,9 +2,9 @@
 
 import os
 
-from ..boot.gpu import own_device
-from ..boot.group import default_backend, quietly
-from ..boot.imports import import_torch
+from ..boot.groups.wrappers import default_backend, quietly
+from ..boot.patches.torch_import import import_torch
+from ..boot.process.gpu import own_device
 from ..boot.start import tool_context
 
 

@@ -3,28 +3,21 @@
 import functools
 import os
 import sys
-from collections import deque
-from dataclasses import dataclass, field
 from typing import Any
 
+from ..monitor.time_meter import Stage, meter, seen
 from ..stdlib import time
-from ..time_meter import Stage, meter
-
-_RECENT_STEPS = 20
+from .import_hooks import after_import
 
 
-@dataclass
-class Seen:
-    steps: int = 0
-    step_times: deque[float] = field(default_factory=lambda: deque(maxlen=_RECENT_STEPS + 1))
-    batches: int = 0
-    graph_replays: int = 0
+def install() -> None:
+    """Call it before any group exists."""
+    after_import("torch.distributed", _enable_flight_recorder)
+    after_import("torch.optim.optimizer", _count_steps)
+    after_import("torch.cuda.graphs", _count_graph_replays)
 
 
-seen = Seen()
-
-
-def count_steps() -> None:
+def _count_steps() -> None:
     """Several optimizers that each step once, as a GAN's or one inside another do, make one step."""
     torch = sys.modules["torch"]
     have_stepped: set[int] = set()
@@ -42,7 +35,7 @@ def count_steps() -> None:
     sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(count)
 
 
-def count_graph_replays() -> None:
+def _count_graph_replays() -> None:
     graph = sys.modules["torch.cuda.graphs"].CUDAGraph
     real = graph.replay
 
@@ -54,7 +47,8 @@ def count_graph_replays() -> None:
     graph.replay = replay
 
 
-def enable_flight_recorder() -> None:
-    """Switches the recorder on in torch 2.8, with the size of later releases. Call it before any group exists."""
-    if sys.modules["torch.version"].__version__.startswith("2.8."):
+def _enable_flight_recorder() -> None:
+    """Switches the recorder on in torch 2.8, with the size of later releases. NCCL's is the user's to set."""
+    has_nccl = sys.modules["torch.distributed"].is_available() and sys.modules["torch.distributed"].is_nccl_available()
+    if sys.modules["torch.version"].__version__.startswith("2.8.") and not has_nccl:
         os.environ.setdefault("TORCH_FR_BUFFER_SIZE", os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE", "2000"))

@@ -1,8 +1,8 @@
 """The functions of `torch.distributed`, as the program sees them.
 
-Until a default group exists, they answer for the wrapper's, and make it at its first use. They also put `--backend`
-and `--timeout` into the program's own calls, and let it name the wrapper's backends. `torch.compile` traces torch's own
-functions, and never ours.
+Until a default group exists, they answer as groups/answers.py says, and make the wrapper's at its first use. They also
+put `--backend` and `--timeout` into the program's own calls, and let it name the wrapper's backends. `torch.compile`
+traces torch's own functions, and never ours.
 """
 
 import functools
@@ -16,7 +16,7 @@ from ... import torch_compat
 from ...options import Options
 
 if TYPE_CHECKING:
-    from ..rank_groups import RankGroups
+    from ..groups.calls import RankGroups
 
 
 originals: dict[str, Callable[..., Any]] = {}  # torch's own functions
@@ -58,23 +58,19 @@ class DistPatches:
         torch_compat.replace_world_getter(self._get_world)
 
     def _is_initialized(self) -> Callable[..., Any]:
-        """An `is_initialized` that is True for the promised group, except where the caller guards an init."""
-
         def is_initialized() -> bool:
+            if torch_compat.default_group() is not None:
+                return True
             default, caller = self._groups().default, sys._getframe(1)
-            if not (default.is_promised or (default.is_started and default.is_inherited)):
-                return torch_compat.default_group() is not None
-            if caller.f_globals is vars(torch_compat.c10d()):
-                return True
-            from ..guards import guards_init
-
-            if not guards_init(caller):
-                return True
-            if _module_of(caller) == "torch.distributed.device_mesh" and not default.is_inherited:
-                default.start()  # a mesh is a use of the group, and its own init has no arguments to lose
-                return True
-            self._groups().note_guard()
-            return False
+            module = caller.f_globals.get("__name__")
+            if not default.is_pending or module == torch_compat.ERROR_LOGGER:
+                return False
+            if module == torch_compat.C10D:  # it raises on False
+                return default.steps_in(caller)
+            shows_group = default.answers.shows_group(caller)
+            if shows_group and module == "torch.distributed.device_mesh":
+                default.start()  # before the mesh picks a GPU
+            return shows_group
 
         return is_initialized
 
@@ -87,24 +83,18 @@ class DistPatches:
         return torch_compat.default_group()
 
     def _is_first_use(self, reader: FrameType) -> bool:
-        """Whether this read of WORLD needs the group. A default argument, a guard and a loading module do not."""
+        """Whether this read of WORLD needs the group. That of a module which is being imported does not."""
         if _is_importing(reader):
             return False
         default = self._groups().default
-        if not default.is_promised or default.is_inherited:
-            return False
-        from .. import bytecode
-        from ..guards import guards_init
-
-        index = bytecode.index_after(reader.f_code, reader.f_lasti)
-        return not (bytecode.is_default_argument(reader.f_code, index) or guards_init(reader, no=None))
+        return default.is_pending and not default.is_inherited and default.answers.makes_group_for_world(reader)
 
     def _from_plan(self, real: Callable[..., int], answer: Callable[["RankGroups"], int]) -> Callable[..., Any]:
-        """A function such as `get_rank` that answers for the promised group without making it."""
+        """A function such as `get_rank` that answers for the wrapper's group without making it."""
         torch = sys.modules["torch"]
 
         def ask(group: Any = None) -> int:
-            if torch.compiler.is_dynamo_compiling() or not self._is_about_promised(group):
+            if torch.compiler.is_dynamo_compiling() or not self._is_about_pending(group):
                 return real(group)
             return answer(self._groups())
 
@@ -116,14 +106,16 @@ class DistPatches:
         def get_backend(group: Any = None) -> Any:
             if torch.compiler.is_dynamo_compiling():
                 return real(group)
-            if self._is_about_promised(group):
+            if self._is_about_pending(group):
                 return torch_compat.c10d().Backend(self._groups().default.backend())
             return self._groups().registry.public(real(group))
 
         return get_backend
 
-    def _is_about_promised(self, group: Any) -> bool:
-        return group is None and torch_compat.default_group() is None and self._groups().default.is_promised
+    def _is_about_pending(self, group: Any) -> bool:
+        return (
+            group is None and torch_compat.default_group() is None and self._groups().default.steps_in(sys._getframe())
+        )
 
     def _handled_by_rank(self, name: str, real: Callable[..., Any]) -> Callable[..., Any]:
         """The method of that name in RankGroups gets torch's function and the call."""
@@ -133,10 +125,6 @@ class DistPatches:
             return getattr(self._groups(), name)(real, dict(signature.bind(*args, **kwargs).arguments))
 
         return torch_compat.hide_from_dynamo(patched)
-
-
-def _module_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))
 
 
 def _is_importing(frame: FrameType | None) -> bool:

@@ -1,6 +1,5 @@
 """`iter` of a DataLoader and `next` of its iterator: batches are counted, and the main thread's wait is timed."""
 
-import ctypes
 import functools
 import sys
 from collections.abc import Callable
@@ -8,14 +7,20 @@ from contextlib import suppress
 from typing import Any
 
 from ... import torch_compat
+from .. import native
+from ..monitor.time_meter import Stage, meter, seen
 from ..stdlib import _thread, time
-from ..time_meter import Stage, meter
-from .counters import seen
+from .import_hooks import after_import
 
 _GPU_INTERVAL = 0.02  # seconds from one call in which the GPU is watched to the next, at the least
 
 
-def time_batches(main_thread: int) -> None:
+def install() -> None:
+    """Call it in the main thread."""
+    after_import("torch.utils.data.dataloader", functools.partial(_time_batches, _thread.get_ident()))
+
+
+def _time_batches(main_thread: int) -> None:
     loader, iterator = sys.modules["torch.utils.data.dataloader"].DataLoader, torch_compat.loader_iterator()
     clock = _LoaderClock(main_thread)
     loader.__iter__ = _timed(loader.__iter__, clock, gives_batch=False)
@@ -87,7 +92,7 @@ class _LoaderClock:
             return
         if device not in self._events:
             self._events[device] = cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._events[device]))  # a forked child cannot destroy them
+            native.leak(self._events[device])  # a forked child cannot destroy them
         start, end = self._events[device]
         stream = cuda.default_stream(device)
         start.record(stream)

@@ -1,16 +1,14 @@
 """mpi4py's `Comm.Abort`: MPICH only asks its launcher to kill the rank, and the program would run on until then."""
 
-import ctypes
 import functools
-import gc
-from contextlib import suppress
 from typing import Any
 
+from .. import native
 from .exits import real_exit
 
 
 def never_return(module: Any) -> None:
-    """Has the rank exit once the request is sent. `Comm` is a C type, so this writes to its dictionary."""
+    """Has the rank exit once the request is sent."""
     real = module.Comm.Abort
 
     @functools.wraps(real)
@@ -18,7 +16,4 @@ def never_return(module: Any) -> None:
         real(self, errorcode)
         real_exit(errorcode & 0xFF or 1)
 
-    with suppress(TypeError, ValueError):
-        (methods,) = gc.get_referents(vars(module.Comm))
-        methods["Abort"] = abort
-        ctypes.pythonapi.PyType_Modified(ctypes.py_object(module.Comm))
+    native.set_method(module.Comm, "Abort", abort)

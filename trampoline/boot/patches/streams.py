@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from ..client import SupervisorClient
-from ..descriptors import PrivateFd
+from ..process.descriptors import PrivateFd
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.ESTALE, errno.EROFS)
 

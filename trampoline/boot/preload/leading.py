@@ -12,7 +12,7 @@ from collections.abc import Generator, Iterator
 from contextlib import suppress
 
 from ..program import Program
-from ..sources import find_spec
+from ..source.modules import find_spec
 
 # These read the rank or start MPI as they load. watch.py would find that out, but only after a wasted import of torch.
 _AFTER_THE_FORK = ("lightning", "lightning_fabric", "pytorch_lightning", "mpi4py")

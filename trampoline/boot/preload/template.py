@@ -17,8 +17,9 @@ from ...plan.apply import enter
 from ...protocol import messages as m
 from ...protocol.channel import Channel
 from ...system import linux, processes
-from .. import collector, mpi
+from ..mpi.library import load_library
 from ..patches.dist import DistPatches
+from ..process import collector
 from ..program import Program
 from . import dynamo, watch
 from .generators import Generators
@@ -70,7 +71,7 @@ class _Imports:
         gc.disable()
         with self._holding_output():
             if self._config.options.mpi_init is not False:  # libmpi must come before torch's libraries
-                mpi.load_library()
+                load_library()
             libraries, files = Libraries(), processes.open_files()
             with self._generators.watching(), watch.watching(self._preload.rank_variables, libraries, self.give_up):
                 self._check(files)

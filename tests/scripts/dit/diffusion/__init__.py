@@ -1,0 +1,2 @@
+from . import gaussian
+from .gaussian import Target

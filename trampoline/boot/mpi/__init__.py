@@ -1,0 +1,1 @@
+"""MPI in a rank, through mpi4py."""

@@ -1,0 +1,1 @@
+"""The rank as a process: its descriptors, signals, threads and GPU."""

@@ -1,0 +1,1 @@
+"""Reading the program's source, without running any of it."""

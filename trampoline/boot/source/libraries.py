@@ -1,0 +1,47 @@
+"""What the wrapper knows of installed libraries. docs/torchrun.md and docs/programs.md point here."""
+
+import sys
+from collections.abc import Set
+
+from .modules import package_of
+
+# The template may import these. tests/platforms/test_libraries.py compares each in a forked rank and in a fresh one.
+SHARED = (
+    *("torch", "torchvision", "torchdata", "functorch", "triton", "einops", "timm"),
+    *("numpy", "scipy", "pandas", "pyarrow", "sklearn", "sympy", "networkx", "h5py", "joblib"),
+    *("transformers", "datasets", "evaluate", "accelerate", "peft", "trl", "diffusers"),
+    *("huggingface_hub", "safetensors", "tokenizers", "sentencepiece", "tiktoken", "webdataset"),
+    *("PIL", "cv2", "matplotlib"),
+    *("wandb", "tensorboard", "tqdm", "rich", "termcolor"),
+    *("hydra", "omegaconf", "yaml", "click", "typer", "tyro", "fire", "pydantic", "rootutils", "dotenv"),
+    *("fsspec", "filelock", "requests", "psutil", "regex", "jinja2", "packaging", "typing_extensions"),
+)
+
+# These read the rank as they load, and change no other import. Each rank imports them, and the template what they do.
+_BELOW_TORCHMETRICS = ("torch", "scipy.signal", "matplotlib.pyplot", "torchvision")
+_BELOW_FABRIC = ("torch", "torch._dynamo", "torch.distributed.fsdp", "fsspec", "yaml")
+_BELOW_LIGHTNING = (*_BELOW_FABRIC, *_BELOW_TORCHMETRICS, "rich.progress", "tqdm.auto")
+IN_EACH_RANK = {
+    "torchmetrics": _BELOW_TORCHMETRICS,
+    "lightning": _BELOW_LIGHTNING,
+    "pytorch_lightning": _BELOW_LIGHTNING,
+    "lightning_fabric": _BELOW_FABRIC,
+}
+
+# These call `init_process_group` for the program. Where names follow, only for a program that has one of them.
+_FRAMEWORKS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("accelerate", "trl", "lightning", "pytorch_lightning", "lightning_fabric", "deepspeed"), ()),
+    **dict.fromkeys(("megatron", "torchtitan", "torchtune", "colossalai", "composer", "ignite", "fairseq"), ()),
+    **dict.fromkeys(("mmengine", "detectron2", "ultralytics", "speechbrain", "vllm", "sglang"), ()),
+    "transformers": ("Trainer", "TrainingArguments", "Seq2SeqTrainer", "Seq2SeqTrainingArguments", "tp_plan"),
+    "timm": ("init_distributed_device", "init_distributed_device_so"),
+}
+
+
+def is_shared(module: str) -> bool:
+    return package_of(module) in SHARED or package_of(module) in sys.stdlib_module_names
+
+
+def makes_group(package: str, names: Set[str]) -> bool:
+    """Whether a program that imports this package, and has these names, can get a group from it."""
+    return package in _FRAMEWORKS and (not _FRAMEWORKS[package] or not names.isdisjoint(_FRAMEWORKS[package]))
