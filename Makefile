@@ -21,10 +21,14 @@ test-full: .venv/installed-for-tests .envs/openmpi5/bin/mpirun
 test-unit: .venv/installed-for-tests
 	$(BIN)/pytest tests/unit
 
-# On this machine's NVIDIA GPUs if it has any, and else on the stand-in.
+# On an NVIDIA GPU, it installs nothing: the active Python needs torch, click and pytest. Else it uses the stand-in.
+ifneq ($(wildcard /dev/nvidiactl),)
+test-gpu:
+	$(PYTHON) -m pytest -q -rN --tb=short -p no:cacheprovider --full --time-limit 450 tests/gpu $(PYTEST_ARGS)
+else
 test-gpu: .venv/installed-for-tests .envs/stand-in/installed .envs/cuda-2.13/installed
-	$(if $(wildcard /dev/nvidiactl),-$(MAKE) .envs/ucc/bin/mpirun)
 	$(BIN)/pytest --numprocesses 2 --full tests/gpu $(PYTEST_ARGS)
+endif
 
 # A platform that cannot be installed is skipped, and pytest says so.
 test-platforms: .venv/installed-for-tests

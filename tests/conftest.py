@@ -1,34 +1,44 @@
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
+import time
 import zlib
 
 import pytest
-from harness import NO_GPU, TRAIN, Job
+from harness import IS_ROOT, NO_GPU, TRAIN, Job, why_no_cluster
 
 SITES = ("mpiexec", "linuxproc", "cgroup")
-IS_ROOT = os.geteuid() == 0
+LAST_TEST = 75  # seconds before the end of --time-limit in which no test begins
 
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
     parser.addoption("--full", action="store_true", help="run every case of every test, under every launcher")
+    parser.addoption("--time-limit", type=float, help="skip the tests that do not fit into so many seconds")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "full: the test runs only under --full")
     config.addinivalue_line("markers", "sample(count): without --full, only that many of its cases run")
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a script's `pytest &` ignores it, and so would every job
+    if limit := config.getoption("--time-limit"):
+        Job.deadline = time.monotonic() + limit
+
+
+def pytest_runtest_setup():
+    if time.monotonic() > Job.deadline - LAST_TEST:
+        pytest.skip("the time was up")
 
 
 def pytest_collection_modifyitems(config, items):
+    tests = {}
+    for item in items:
+        tests.setdefault(item.function, []).append(item)
+    if config.getoption("--time-limit"):  # so that one case of each test runs before a second of any
+        items.sort(key=lambda item: tests[item.function].index(item))
     if not config.getoption("--full"):
-        tests = {}
-        for item in items:
-            tests.setdefault(item.function, []).append(item)
         kept = {item for cases in tests.values() for item in quick_cases(cases)}
         config.hook.pytest_deselected(items=[item for item in items if item not in kept])
         items[:] = [item for item in items if item in kept]
@@ -93,11 +103,8 @@ def site(request, tmp_path):
 
 
 def on_cluster(directory, tracker):
-    path = os.environ["PATH"] + ":/usr/sbin"
-    if missing := [name for name in ("slurmd", "slurmctld", "srun", "ip", "ps") if not shutil.which(name, path=path)]:
-        pytest.skip(f"the test cluster needs {', '.join(missing)}")
-    if not IS_ROOT:
-        pytest.skip("the test cluster needs root")
+    if reason := why_no_cluster():
+        pytest.skip(reason)
     if tracker == "cgroup" and not os.path.isdir("/sys/fs/cgroup/freezer"):
         pytest.skip("the test cluster's cgroup tracking needs cgroup v1")
     return Job(directory, nodes=3, cgroup=tracker == "cgroup")

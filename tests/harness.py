@@ -2,6 +2,7 @@
 
 import glob
 import json
+import math
 import os
 import re
 import shutil
@@ -11,10 +12,10 @@ import subprocess
 import sys
 import textwrap
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 import pytest
 import shared_cluster
 
@@ -25,7 +26,9 @@ PROGRAMS = ROOT / "tests" / "programs"
 SYSTEM_PATH = "/usr/bin:/bin:/usr/sbin"
 BARE = "trampoline --no-dist-init --no-mpi-init"
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}  # only the tests in gpu/ use one
-HAS_REAL_GPU = os.path.exists("/dev/nvidiactl")
+HAS_GPU = os.path.exists("/dev/nvidiactl")
+HAS_REAL_GPU = HAS_GPU and "STAND_IN" not in os.environ  # pytest itself can run on the stand-in
+IS_ROOT = os.geteuid() == 0
 
 SHELL_KIT = """
 wait_for() { for name; do until [[ -s $name ]]; do sleep 0.02; done; done; }
@@ -99,6 +102,8 @@ class Result:
 class Job:
     """`launch` starts three ranks, on `hosts`. `pmi` is what it needs besides for MPICH to start."""
 
+    deadline = math.inf  # of the whole run, under --time-limit
+
     def __init__(self, directory, nodes=0, cgroup=False):
         self.directory, self.nodes = directory, nodes
         self.bin, self.gpus = BIN, NO_GPU
@@ -127,13 +132,8 @@ class Job:
         return path
 
     def program(self, text):
-        """Write p.py, with the kit and the usual modules at hand.
-
-        If the text begins by importing torch, that comes before the kit, which would end the preloading.
-        """
-        text = textwrap.dedent(text)
-        torch = ", torch" if re.match(r"\s*import .*\btorch\b", text) else ""
-        self.write("p.py", f"import os, signal, sys, time{torch}\nfrom kit import *\n{text}")
+        """Write p.py, with the kit and the usual modules at hand."""
+        self.write("p.py", f"import os, signal, sys, time\nfrom kit import *\n{textwrap.dedent(text)}")
 
     def read(self, name):
         return (self.directory / name).read_text()
@@ -180,12 +180,12 @@ class Job:
             command, cwd=self.directory, env=env, text=True, start_new_session=True, **pipes
         ) as process:
             try:
-                out, err = process.communicate(timeout=timeout)
+                out, err = process.communicate(timeout=min(timeout, self.deadline - time.monotonic()))
             except subprocess.TimeoutExpired as late:
                 stacks = self._stacks()
                 os.killpg(process.pid, signal.SIGKILL)
                 output = (late.stdout or b"") + (late.stderr or b"")
-                raise AssertionError(f"still running after {timeout} s\n{output.decode()}\n{stacks}") from None
+                raise AssertionError(f"still running after {late.timeout:.0f} s\n{output.decode()}\n{stacks}") from None
         self._check_for_internal_errors(out + err)
         assert not list(self.directory.glob(".trampoline*"))
         return Result(process.returncode, out, CHATTER.sub("", err))
@@ -197,8 +197,12 @@ class Job:
             assert "trampoline: internal error" not in text, text
 
     def _processes(self):
-        found = psutil.process_iter(["pid", "cwd", "status", "cmdline"])
-        return [one.info for one in found if one.info["cwd"] == str(self.directory)]
+        found = []
+        for path in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                if os.readlink(path / "cwd") == str(self.directory):
+                    found.append({"pid": int(path.name), "command": (path / "cmdline").read_bytes().split(b"\0")})
+        return found
 
     def _stacks(self):
         """Where this test's processes are. A rare hang may not come again."""
@@ -215,6 +219,13 @@ class Job:
                 break
             time.sleep(0.02)
         return found
+
+
+def why_no_cluster():
+    path = os.environ["PATH"] + ":/usr/sbin"
+    if missing := [name for name in ("slurmd", "slurmctld", "srun", "ip", "ps") if not shutil.which(name, path=path)]:
+        return f"the test cluster needs {', '.join(missing)}"
+    return "" if IS_ROOT else "the test cluster needs root"
 
 
 @dataclass

@@ -4,8 +4,6 @@ import atexit
 import re
 import subprocess
 
-import psutil
-
 # A script needs a cluster of its own if it changes the cluster, or counts on being its first job.
 NEEDS_OWN = re.compile(
     r"\b(ip|mount|scancel|scontrol|sbatch|salloc|status|hostname|cut_off|kill_node)\s|CLUSTER_DIR|[^\d.][12]\.0\b"
@@ -17,6 +15,8 @@ _running = {}
 
 class SharedCluster:
     def __init__(self, command, env):
+        import psutil  # `make test-gpu` does without it where there is no cluster
+
         hold = 'echo "$CLUSTER_DIR"; read -r _'  # until its standard input closes
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         self.process = subprocess.Popen([*command, "bash", "-c", hold], env=env, cwd="/", text=True, **pipes)

@@ -13,6 +13,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 C10D = "torch.distributed.distributed_c10d"
 ERROR_LOGGER = "torch.distributed.c10d_logger"  # it describes the default group whenever a collective raises
 GROUP_SIZE = "_get_group_size"  # the profiler asks it, on whichever ranks are profiled
+CUDA_COUNT = "_cuda_getDeviceCount"  # in torch._C; `torch.cuda.is_available` calls it
 COMPILER_PACKAGES = ("torch._dynamo", "torch._inductor")
 
 

@@ -3,7 +3,7 @@
 import pytest
 from harness import GPU_SUM, HAS_REAL_GPU, TORCH, TRAIN, check_as_under_torchrun, platform
 
-SRUN = "srun -N3 -n3 --mpi=pmi2 trampoline"
+PMI = "--mpi=pmi2"
 
 
 @pytest.mark.parametrize(
@@ -16,7 +16,7 @@ SRUN = "srun -N3 -n3 --mpi=pmi2 trampoline"
 )
 @pytest.mark.sample(1)
 def test_training(gpu, check_weights, flags):
-    output = gpu.run(f"{SRUN} {flags} python {TRAIN} --save weights.pt").quiet().out
+    output = gpu.run(f"{gpu.start(3, PMI)} {flags} python {TRAIN} --save weights.pt").quiet().out
     assert output.count("ranks 3") == 6
     if HAS_REAL_GPU:
         check_weights(gpu, output, 3)
@@ -38,7 +38,7 @@ if RANK:
     dist.barrier(pair)
 dist.barrier(on_cpu)
 {GPU_SUM}""")
-    result = gpu.run(f"{SRUN} {flags} python p.py").quiet()
+    result = gpu.run(f"{gpu.start(3, PMI)} {flags} python p.py").quiet()
     assert result.column("total") == [6] * 3 and result.column("backend") == ["nccl"] * 3
 
 
@@ -55,7 +55,7 @@ dist.barrier(on_cpu)
 @pytest.mark.sample(2)
 def test_the_programs_own_group(gpu, flags, call, backend):
     gpu.program(f"{TORCH}dist.init_process_group({call}){GPU_SUM}dist.barrier(dist.new_group(), device_ids=[0])")
-    result = gpu.run(f"{SRUN} {flags} python p.py").ok()
+    result = gpu.run(f"{gpu.start(3, PMI)} {flags} python p.py").ok()
     assert result.column("total") == [6] * 3 and result.column("backend") == [backend] * 3
 
 
@@ -97,7 +97,7 @@ fully_shard(model)
 model(torch.full((1, 2), RANK + 1.0, device="cuda")).sum().backward()
 show(shard=model.weight.grad.to_local().shape, gradient=model.weight.grad.full_tensor().tolist())
 """)
-    result = gpu.run(f"{SRUN} {flags} python p.py").quiet()
+    result = gpu.run(f"{gpu.start(3, PMI)} {flags} python p.py").quiet()
     assert result.column("shard") == [[1, 2]] * 3
     if HAS_REAL_GPU:
         assert result.column("gradient") == [[[2, 2]] * 3] * 3
@@ -113,13 +113,13 @@ if __name__ == "__main__":
             dist.all_reduce(batch)
         show(total=batch.item())
 """)
-    assert gpu.run(f"{SRUN} python p.py", 180).quiet().column("total") == [3] * 6
+    assert gpu.run(f"{gpu.start(3, PMI)} python p.py", 180).quiet().column("total") == [3] * 6
 
 
 def test_check(gpu):
-    (report,) = gpu.run(f"{SRUN} check --json").quiet().rows
+    (report,) = gpu.run(f"{gpu.start(3, PMI)} check --json").quiet().rows
     assert report["ok"] and report["backend"] == "nccl"
-    assert [len(node["gpus"]) for node in report["nodes"]] == [1] * 3
+    assert [len(node["gpus"]) for node in report["nodes"]] == ([1] * 3 if gpu.nodes else [3])
 
 
 @pytest.mark.parametrize("flags", ["", "--z 0 --round-robin 2", "--compare nccl,mpi"])
@@ -127,7 +127,7 @@ def test_check(gpu):
 def test_bench(gpu, flags):
     collectives = "all_reduce,reduce,broadcast,all_gather,reduce_scatter,all_to_all,pt2pt"
     sizes = f"--b 1K --e 1K --w 1 --n 2 --c {int(HAS_REAL_GPU)}"
-    result = gpu.run(f"{SRUN} bench --collective {collectives} {sizes} --json {flags}")
+    result = gpu.run(f"{gpu.start(3, PMI)} bench --collective {collectives} {sizes} --json {flags}")
     rows = result.ok().rows
     assert all("unbatched P2P" in line for line in result.err.splitlines()), result.err  # torch's remark on pt2pt
     assert len(rows) == 7 * (1 + ("compare" in flags)) and {row["device"] for row in rows} == {"cuda"}

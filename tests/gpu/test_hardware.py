@@ -9,7 +9,7 @@ pytestmark = pytest.mark.skipif(not HAS_REAL_GPU, reason="needs an NVIDIA GPU")
 def launch(gpu, name, rest):
     """conda-forge's Open MPI is GPU-aware only on request. Then its name here is `aware`, and else `ucc`."""
     if name == "mpich":
-        return gpu.run(f"srun -N3 -n3 --mpi=pmi2 trampoline {rest}")
+        return gpu.run(f"{gpu.start(3, '--mpi=pmi2')} {rest}")
     mpi = library("ucc")
     aware = f"env OMPI_MCA_opal_cuda_support={int(name == 'aware')}"
     return gpu.run(f"{mpi.over_rsh} {aware} trampoline {rest}", **mpi.env)
@@ -52,5 +52,7 @@ show(kept=torch.cuda.memory_snapshot()[0]["is_expandable"])
 
 def test_bind_gpu(gpu):
     gpu.program("show(cpus=sorted(os.sched_getaffinity(0)))")
-    first, second = gpu.run("srun -N1 -n2 trampoline --backend gloo --bind gpu python p.py").quiet().column("cpus")
+    first, second = (
+        gpu.run("trampoline --nproc-per-node 2 --backend gloo --bind gpu python p.py").quiet().column("cpus")
+    )
     assert first and second and not set(first) & set(second)

@@ -5,9 +5,9 @@ import re
 import pytest
 from harness import FAULTS, GPU_SUM, HAS_REAL_GPU, TORCH, failing
 
-SRUN = "srun -N3 -n3 trampoline"
 OWN_GROUP = "dist.init_process_group('nccl')"
 QUICK_ABORT = {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1000"}  # else torch waits a minute after a timeout
+TIMING = {"TORCH_NCCL_ENABLE_TIMING": "1"}
 LOAD_BATCH = "def load_batch():\n    time.sleep(600)\n"
 
 
@@ -17,8 +17,8 @@ def test_a_fault_while_the_others_wait_in_nccl(gpu, kind, culprit):
     fault, status, detail = FAULTS[kind]
     reduce = "dist.all_reduce(one); torch.cuda.synchronize()"
     gpu.program(failing(culprit, fault, reduce, f"{TORCH.strip()}; one = torch.ones(1, device='cuda'); {reduce}"))
-    result = gpu.run(f"{SRUN} --grace 3 python p.py")
-    assert re.findall(r"rank (\d) on \w+ failed first", result.said) == [str(culprit)], result.err
+    result = gpu.run(f"{gpu.start(3)} --grace 3 python p.py")
+    assert re.findall(r"rank (\d) on \S+ failed first", result.said) == [str(culprit)], result.err
     assert result.status == status and detail in result.said, result.err
     assert all(f"unflushed {rank}" in result.out for rank in range(3) if rank != culprit)
 
@@ -49,22 +49,23 @@ else:
 
 
 def test_the_last_rank_ends_while_rank_0_prepares_to_wait_for_it(gpu):
-    """Rank 0 is held up where it loads libc for that wait. Meanwhile, its monitor hears that the store is unused."""
+    """Rank 0 is held up just before that. Meanwhile, its monitor hears that the store is unused."""
     gpu.program(f"""{TORCH}{GPU_SUM}
-def hold_up(event, _):
-    if event == "ctypes.dlopen":
-        mark("exiting")
-        wait_for("destroyed")
-        time.sleep(2)
+def hold_up(fd):
+    mark("exiting")
+    wait_for("destroyed")
+    time.sleep(2)
+    read_at_exit(fd)
 
 if RANK == 0:
-    sys.addaudithook(hold_up)
+    native = sys.modules["_trampoline_boot.boot.native"]
+    read_at_exit, native.read_at_exit = native.read_at_exit, hold_up
 else:
     wait_for("exiting")
     dist.destroy_process_group()
     mark("destroyed")
 """)
-    assert gpu.run("srun -N2 -n2 trampoline python p.py").quiet().column("total") == [3] * 2
+    assert gpu.run(f"{gpu.start(2)} python p.py").quiet().column("total") == [3] * 2
 
 
 def test_master_port_is_free_once_all_have_destroyed_their_group(gpu):
@@ -74,7 +75,7 @@ if not sys.argv[1:]:
     import subprocess
     subprocess.run([sys.executable, "p.py", "again"], check=True)
 """)
-    assert gpu.run("srun -N2 -n2 trampoline python p.py").ok().column("total") == [3] * 4
+    assert gpu.run(f"{gpu.start(2)} python p.py").ok().column("total") == [3] * 4
 
 
 def test_rank_0_has_master_port_back_when_its_destroy_returns(gpu):
@@ -84,7 +85,7 @@ dist.destroy_process_group()
 if RANK == 0:
     dist.TCPStore("localhost", int(os.environ["MASTER_PORT"]), 1, is_master=True)
 """)
-    assert gpu.run("srun -N2 -n2 trampoline python p.py").quiet().column("total") == [3] * 2
+    assert gpu.run(f"{gpu.start(2)} python p.py").quiet().column("total") == [3] * 2
 
 
 def test_rank_0_closes_its_store_as_soon_as_it_is_unused(gpu):
@@ -98,7 +99,7 @@ dist.destroy_process_group()
 while socket.socket().connect_ex((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))) == 0:
     time.sleep(0.1)
 """)
-    assert gpu.run("srun -N2 -n2 trampoline python p.py", timeout=45).ok().column("total") == [3] * 2
+    assert gpu.run(f"{gpu.start(2)} python p.py", timeout=45).ok().column("total") == [3] * 2
 
 
 @pytest.mark.parametrize("before, after", [((0, 0, 5), (4, 3, 0)), ((2, 0, 0), (0, 0, 0))])
@@ -111,13 +112,13 @@ time.sleep({after}[RANK])
 {OWN_GROUP}{GPU_SUM}
 dist.destroy_process_group()
 """)
-    assert gpu.run(f"{SRUN} python p.py", timeout=60).ok().column("total") == [6] * 6
+    assert gpu.run(f"{gpu.start(3)} python p.py", timeout=60).ok().column("total") == [6] * 6
 
 
 def test_a_rank_that_fails_after_rank_0_has_ended(gpu):
     gpu.program(f"{TORCH}{GPU_SUM}time.sleep(3 * RANK); sys.exit(3 * RANK)")
-    result = gpu.run("srun -N2 -n2 trampoline python p.py")
-    assert result.status == 3 and "rank 1 on n02 failed first" in result.said
+    result = gpu.run(f"{gpu.start(2)} python p.py")
+    assert result.status == 3 and f"rank 1 on {gpu.hosts[1]} failed first" in result.said
 
 
 @pytest.mark.parametrize("init", ["", OWN_GROUP])
@@ -129,7 +130,7 @@ with torch.cuda.graph(graph):
 graph.replay()
 show(total=total.item())
 """)
-    result = gpu.run("srun -N2 -n2 trampoline python p.py").ok()
+    result = gpu.run(f"{gpu.start(2)} python p.py").ok()
     assert result.column("total") == [3, 6] * 2 and (init or not result.err)
 
 
@@ -138,8 +139,10 @@ show(total=total.item())
 def test_a_collective_that_times_out(gpu, init):
     """The flight recorder dumps only in a process's first NCCL group."""
     gpu.program(f"{TORCH}{LOAD_BATCH}meet(); {init}{GPU_SUM}if RANK == 1: load_batch(){GPU_SUM}")
-    result = gpu.run(f"{SRUN} --timeout 10 --grace 0 python p.py", TORCH_FR_DUMP_TEMP_FILE="dump-", **QUICK_ABORT)
-    assert result.status and "rank 1 on n02 never came to all_reduce" in result.said, result.err
+    result = gpu.run(
+        f"{gpu.start(3)} --timeout 10 --grace 0 python p.py", TORCH_FR_DUMP_TEMP_FILE="dump-", **QUICK_ABORT
+    )
+    assert result.status and f"rank 1 on {gpu.hosts[1]} never came to all_reduce" in result.said, result.err
     assert "in load_batch" in result.said and "Timeout(ms)=10000" in result.err
     assert sorted(path.name for path in gpu.directory.glob("dump-*")) == ["dump-0", "dump-1", "dump-2"]
 
@@ -148,8 +151,8 @@ def test_a_collective_that_times_out(gpu, init):
 @pytest.mark.sample(1)
 def test_a_rank_that_never_comes_to_the_first_collective(gpu, init, absent):
     gpu.program(f"{TORCH}{LOAD_BATCH}meet(); {init}\nif RANK == {absent}: load_batch(){GPU_SUM}")
-    result = gpu.run(f"{SRUN} --timeout 8 --grace 0 python p.py", **QUICK_ABORT)
-    assert result.status and f"rank {absent} on n0{absent + 1} never came" in result.said, result.err
+    result = gpu.run(f"{gpu.start(3)} --timeout 8 --grace 0 python p.py", **QUICK_ABORT)
+    assert result.status and f"rank {absent} on {gpu.hosts[absent]} never came" in result.said, result.err
     assert "in load_batch" in result.said
 
 
@@ -157,7 +160,7 @@ def test_a_late_first_collective_is_no_failure_without_a_typed_timeout(gpu):
     """With no wrapper, NCCL connects however late a rank other than 0 comes."""
     init = "dist.init_process_group('nccl', timeout=__import__('datetime').timedelta(seconds=5))"
     gpu.program(f"{TORCH}meet(); {init}; time.sleep(10 * RANK){GPU_SUM}dist.destroy_process_group()")
-    assert gpu.run("srun -N2 -n2 trampoline python p.py").quiet().column("total") == [3, 3]
+    assert gpu.run(f"{gpu.start(2)} python p.py").quiet().column("total") == [3, 3]
 
 
 @pytest.mark.parametrize("init", ["", OWN_GROUP])
@@ -180,7 +183,7 @@ def test_status_shows_who_waits_in_nccl(gpu):
     gpu.program(f"{TORCH}{GPU_SUM}mark(f'up{{RANK}}')\nif RANK == 1: wait_for('go'){GPU_SUM}")
     shown = "grep -q '^0,2 .* 1, waiting' table"
     ask = f"wait_for up0 up1 up2; until trampoline status >table && {shown}; do sleep 0.5; done"
-    gpu.run(f"{SRUN} python p.py & {ask}; trampoline status --json >json; touch go; wait $!").quiet()
+    gpu.run(f"{gpu.start(3)} python p.py & {ask}; trampoline status --json >json; touch go; wait $!").quiet()
     assert [rank["collectives_entered"] for rank in gpu.report("json")["ranks"]] == [2, 1, 2]
 
 
@@ -188,6 +191,8 @@ def test_status_shows_who_waits_in_nccl(gpu):
 @pytest.mark.sample(1)
 def test_a_slow_gpu_is_named(gpu, slow):
     """Every host runs ahead of its GPU, and waits at the same line."""
+    if HAS_REAL_GPU:
+        pytest.skip("needs a GPU for each rank")
     gpu.program(f"""{TORCH}{OWN_GROUP}
 from gpu_kit import kernel
 compute, loss = kernel(0.126 if RANK == {slow} else 0.063), torch.tensor([0.0], device="cuda")
@@ -199,8 +204,8 @@ for step in range({160 if slow else 240}):
         mark(f"up{{RANK}}")
 dist.destroy_process_group()
 """)
-    script = f"{SRUN} --report run.json python p.py & wait_for up0; trampoline status --json >json; wait $!"
-    result = gpu.run(script, 180).ok()
+    script = f"{gpu.start(3)} --report run.json python p.py & wait_for up0; trampoline status --json >json; wait $!"
+    result = gpu.run(script, 180, **TIMING).ok()
     found = [gpu.report(name)["straggler"] for name in ("json", "run.json")]
     assert [one and one["rank"] for one in found] == [slow, slow], result.err
 
@@ -213,7 +218,7 @@ while True:
     load_batch() if RANK == 1 else dist.all_reduce(total)
     time.sleep(0.5)
 """)
-    result = gpu.run(f"{SRUN} {flags} --stall-timeout 10 --grace 0 python p.py")
+    result = gpu.run(f"{gpu.start(3)} {flags} --stall-timeout 10 --grace 0 python p.py")
     assert result.status == 124 and "rank 1 is in load_batch" in result.said, result.err
 
 
@@ -221,7 +226,7 @@ while True:
 @pytest.mark.sample(1)
 def test_a_slow_job_is_no_stall(gpu, step):
     gpu.program(f"{TORCH}{GPU_SUM}for _ in range(12):\n    time.sleep(1)\n    {step}")
-    result = gpu.run("srun -N2 -n2 trampoline --stall-timeout 8 --grace 0 python p.py").ok()
+    result = gpu.run(f"{gpu.start(2)} --stall-timeout 8 --grace 0 python p.py").ok()
     assert len(result.rows) == 2 and not result.said
 
 
@@ -264,15 +269,40 @@ load, sync = lambda: next(batches), loss.item
 for step in range({60 * ranks**2}):
     {order}
 """)
-    result = gpu.run(f"srun -N{ranks} -n{ranks} trampoline --report run.json python p.py").ok()
+    result = gpu.run(f"{gpu.start(ranks)} --report run.json python p.py", **TIMING).ok()
     assert tuple(gpu.report()["time_shares"].values()) == pytest.approx(true, abs=0.1)
     assert ("waited for data" in result.said) == (true[0] > 0.5)
+
+
+def test_nccl_is_left_as_under_torchrun(gpu):
+    """Rank 1 is slow, and the survey for --stall-warning finds rank 0 in a collective, in the middle of a step."""
+    gpu.program(f"""{TORCH}{OWN_GROUP}{GPU_SUM}
+import json
+native, dumps = torch._C._distributed_c10d, []
+real = native._dump_nccl_trace_json
+native._dump_nccl_trace_json = lambda entries, *more: dumps.append(entries) or real(entries, *more)
+for step in range(6):
+    time.sleep(2.5 * RANK)
+    dist.all_reduce(total)
+    total.item(), mark(f"up{{RANK}}")
+started = [int(one["last_started_collective"]) for one in json.loads(real(False, False))["pg_status"].values()]
+show(started=started, dumps=sum(dumps), variables=[name for name in os.environ if name.startswith("TORCH_")])
+dist.destroy_process_group()
+""")
+    line = f"{gpu.start(2)} --stall-warning 12 --report run.json python p.py"
+    result = gpu.run(f"{line} & wait_for up0 up1; sleep 3; trampoline status >text; wait $!").quiet()
+    seen = {"started": [-1], "dumps": 0, "variables": ["TORCH_NCCL_ASYNC_ERROR_HANDLING"]}
+    assert [row for row in result.rows if "dumps" in row] == [{"rank": rank, **seen} for rank in (0, 1)]
+    assert gpu.report()["time_shares"] == {"data": 0, "communication": None, "compute": None}
+    assert not gpu.report()["straggler"] and "TORCH_NCCL_ENABLE_TIMING=1" in gpu.read("text")
 
 
 def test_status_shows_the_gpu(gpu):
     gpu.program(f"{TORCH}kept = torch.empty(1 << 30, dtype=torch.uint8, device='cuda'); meet(); wait_for('go')")
     ask = "until trampoline status --json >json && ! grep -q 'gpu_percent.: null' json; do sleep 0.2; done"
-    gpu.run(f"{SRUN} python p.py & wait_for up0 up1 up2; {ask}; trampoline status >text; touch go; wait $!").quiet()
+    gpu.run(
+        f"{gpu.start(3)} python p.py & wait_for up0 up1 up2; {ask}; trampoline status >text; touch go; wait $!"
+    ).quiet()
     for rank in gpu.report("json")["ranks"]:
         assert 1 << 30 <= rank["gpu_memory_bytes"] < rank["gpu_total_memory_bytes"] and 0 <= rank["gpu_percent"] <= 100
     assert "GPU memory" in gpu.read("text")

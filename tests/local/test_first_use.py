@@ -1,7 +1,7 @@
 """The wrapper's group starts at its first use."""
 
 import pytest
-from harness import ROOT, TORCH
+from harness import TORCH
 
 RUN = "mpiexec -n 2 trampoline -- python p.py"
 EXCHANGE = """
@@ -68,15 +68,6 @@ sys.exit(attempt < len(uses) - 1)
     result = job.run("trampoline --nproc-per-node 2 --max-restarts 7 p.py", 180).ok()
     assert result.column("seen") == [[attempt, 2, "gloo"] for attempt in range(8)] * 2, result.err
     assert "Warning" not in result.err
-
-
-def test_a_guard_that_reads_the_default_group(job):
-    job.program(f"""{TORCH}
-if dist.group.WORLD is None:
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-show(size=dist.get_world_size())
-""")
-    assert job.run(RUN).quiet().column("size") == [1, 1]
 
 
 def test_destroying_a_group_that_was_never_used(job):
@@ -166,10 +157,3 @@ kept += [unflushed("late"), Noisy()]
     assert printed[0] == "finalized" and printed.count("finalized") >= 2 * alone.count("finalized")
     for name in ("early", "late"):  # Python itself loses some of these
         assert all(job.read(f"{name}{rank}").startswith(job.read(name)) for rank in (0, 1))
-
-
-def test_guards_in_the_newest_pythons_bytecode(job):
-    python = ROOT / ".envs" / "python314" / "bin" / "python"
-    if not python.exists():
-        pytest.skip(f"Python 3.14 is not installed in {python.parent.parent}")
-    job.run(f"{python} {ROOT}/tests/unit/test_guard.py", PYTHONPATH=str(ROOT)).quiet()

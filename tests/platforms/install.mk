@@ -1,16 +1,24 @@
 # What the tests in tests/platforms run on. Each is a directory of .envs, and is complete once it has `installed`.
 
-PLATFORMS := frameworks prefixes intel mvapich apptainer lmod environment-modules kube ray sagemaker trixie oldest newest
+PLATFORMS := frameworks scripts prefixes intel mvapich apptainer lmod environment-modules kube ray sagemaker trixie oldest newest
 
 conda = micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge
-# An environment that also sees .venv's torch and wrapper.
+# An environment that also sees the torch and wrapper of .venv, or of the environment whose bin is the argument.
 overlay = $(PYTHON) -m venv $(@D) && \
-	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+	$(or $1,$(BIN))/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 	>$$(echo $(@D)/lib/*/site-packages)/base.pth && $(@D)/bin/pip install --quiet
 apt = DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends
 
 .envs/frameworks/installed: | .venv/installed-for-tests
 	$(overlay) accelerate deepspeed hydra-core jax lightning submitit transformers
+	touch $@
+
+# Every library in trampoline/boot/source/libraries.py, on a CUDA build of torch. tests/scripts runs there.
+.envs/scripts/installed: trampoline/boot/source/libraries.py | .envs/cuda/installed
+	$(call overlay,.envs/cuda/bin) '$(CUDA_TORCH)' torchvision torchdata einops timm scipy pandas scikit-learn h5py \
+		transformers datasets evaluate accelerate peft trl diffusers sentencepiece tiktoken webdataset \
+		opencv-python-headless matplotlib wandb tensorboard rich termcolor hydra-core tyro fire rootutils psutil \
+		lightning pytorch-lightning
 	touch $@
 
 .envs/prefixes/installed:

@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 from kit import show
 
+dist.barrier()
 ours = dist.group.WORLD
 dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=3))
 timeout = dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout.seconds

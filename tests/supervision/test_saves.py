@@ -48,7 +48,6 @@ def test_a_save_completes_after_the_coordinators_node_is_lost(cgroups):
 
 def test_open_files_are_complete_before_a_restart(job):
     job.use("open_at_restart")
-    job.write("p.py", job.read("p.py").replace("import h5py", "import torch\nimport h5py"))  # so that it is preloaded
     assert "restarting" in job.run("trampoline --nproc-per-node 2 --max-restarts 1 p.py", 180).ok().said
     for rank in (0, 1):
         assert job.read(f"{rank}.txt") == "kept"

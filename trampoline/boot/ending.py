@@ -112,7 +112,6 @@ class Ending:
         return os.getpid() == self._pid and self._client.end(end, progress.group_states() if needs_groups else ())
 
     def _at_exit(self) -> None:
-        has_failed = False
         try:
             if os.getpid() == self._pid:
                 has_failed = bool(self._failure) or self._client.job_failed()
@@ -120,7 +119,7 @@ class Ending:
                 if self._join:
                     self._join()
         finally:
-            collector.thaw_at_shutdown_if_needed(are_groups_leaked=has_failed)
+            collector.thaw_for_shutdown()
 
     def _end_communication(self, has_failed: bool) -> None:
         """Tears down the groups and MPI after a clean end. After a failure, both would wait for peers for ever."""
@@ -133,8 +132,6 @@ class Ending:
             self._mpi.finalize_last()
         if not self._failure:
             self._client.end(End("exit"))
-        elif self._groups:
-            self._groups.hang_up()
         workers.wait_until_idle()
 
 

@@ -22,7 +22,7 @@ from .patches import closerange, counters, lightning, loaders, streams
 from .patches.dist import DistPatches
 from .patches.import_hooks import after_import, around_import
 from .patches.torch_import import import_torch, loading_torch
-from .process import collector, gpu, held_signals
+from .process import gpu, held_signals
 from .program import Program
 
 
@@ -89,7 +89,6 @@ def main() -> None:
             thread.start()
             ending.join_at_exit(thread.join)
         held_signals.release()
-        collector.freeze_all_but_main()
         if config.tool:
             tool_context.append(ToolContext(config, plan, mpi, (client.stdout and client.stdout.get()) or 1))
         _run_to_the_end(run, groups)

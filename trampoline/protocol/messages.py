@@ -210,7 +210,7 @@ class Preload(Message):
     """What a template may import."""
 
     rank_variables: Sequence[str]  # those whose value differs between the ranks or the attempts
-    max_imports: int | None = None  # of the program's leading ones
+    max_imports: int | None = None  # of those in the program's beginning
     with_dynamo: bool = True
 
 
@@ -242,6 +242,7 @@ class Preloaded(Message):
 
     unsafe_reason: str = ""
     retry: Preload | None = None  # the part of the imports that was safe, if torch is in it
+    shared: str = ""  # what it has imported, and up to which line, for -v
 
 
 class ReleaseRanks(Message):

@@ -121,6 +121,8 @@ class Template:
             self.kill()
         else:
             self._is_ready = True
+            if self._spec.config.options.verbose:
+                log(answer.shared)
         if not answer.retry:
             self._loaded(answer.unsafe_reason)
             return

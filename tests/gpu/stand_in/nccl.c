@@ -96,6 +96,7 @@ ncclResult_t ncclCommInitRank(ncclComm_t *made, int size, ncclUniqueId id, int r
   members[rank].pid = getpid();
   members[rank].gpu = current_physical_gpu();
   gethostname(members[rank].host, sizeof members[rank].host - 1);
+  if (getenv("NCCL_HOSTID")) snprintf(members[rank].host, sizeof members[rank].host, "%s", getenv("NCCL_HOSTID"));
   barrier(comm, 0);
   shm_unlink(id.internal);
   if (!has_duplicate_gpu(comm)) return ncclSuccess;

@@ -3,7 +3,7 @@
 import gc
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -30,7 +30,6 @@ from ..stdlib import _thread, os
 from . import store_probe, workers, wrappers
 from .answers import Answers
 from .default import DefaultGroup
-from .gloo_sockets import GlooSockets
 from .store_keeper import StoreKeeper
 
 Real = Callable[..., Any]  # torch's own function
@@ -56,7 +55,6 @@ class RankGroups:
         self.registry = BackendRegistry(config.options, mpi, abort)
         self.default = DefaultGroup(config, plan, client, Answers(config, client, program), self._create_default)
         self.store_keeper = StoreKeeper(client)
-        self._gloo_sockets = GlooSockets()
         self._config, self._options, self._plan, self._client = config, config.options, plan, client
         self._overruled: str | None = None  # the program's backend, where --backend won
         self._has_had_group = False
@@ -79,7 +77,7 @@ class RankGroups:
             return real(**call)  # torch refuses a second one
         self.store_keeper.release()
         call = self._adjusted(call)
-        with self._announced(call) as in_world, self._noting_sockets(call["backend"]):
+        with self._announced(call) as in_world:
             result = wrappers.init_for_program(real, call)
         self._hosts_store = in_world and call.get("store") is None and self.rank == 0
         self._default_group_made()
@@ -153,14 +151,6 @@ class RankGroups:
                 self._dist.destroy_process_group()
         self.store_keeper.wait_after_shutdown()
 
-    def hang_up(self) -> None:
-        """At a failed rank's exit: lets the peers that wait for it know."""
-        self._gloo_sockets.hang_up()
-
-    def _noting_sockets(self, backend: str | None) -> AbstractContextManager[None]:
-        is_worth_it = backend == "gloo" and self._options.max_restarts > 0
-        return self._gloo_sockets.noting() if is_worth_it else nullcontext()
-
     @property
     def _shares_task(self) -> bool:
         """Whether other ranks of the same world can have this one's SLURM_PROCID."""
@@ -181,8 +171,7 @@ class RankGroups:
             name = self.registry.unusable(backend, unusable_reason)
         hook = sys.excepthook  # torch's would put "[rank0]:" before each line of a traceback
         timeout = timedelta(seconds=self._options.timeout)
-        with self._noting_sockets(name):
-            originals["init_process_group"](name, store=store, rank=self.rank, world_size=self.size, timeout=timeout)
+        originals["init_process_group"](name, store=store, rank=self.rank, world_size=self.size, timeout=timeout)
         sys.excepthook = hook
         self._hosts_store = self.rank == 0 and self.size > 1
         self._default_group_made()

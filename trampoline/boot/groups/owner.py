@@ -9,7 +9,7 @@ from types import FrameType
 from ..program import Program
 from ..source import libraries
 from ..source.modules import find_spec, package_of, place
-from ..source.own import OwnSource, loaded_files, module_of, stack
+from ..source.own import OwnSource, imported_modules, loaded_files, module_of, stack
 
 _INIT = "init_process_group"
 _USES = {
@@ -43,24 +43,21 @@ class Owner:
         self._tries: dict[tuple[str, int], bool] = {}
 
     def decide(self, asker: FrameType) -> Verdict:
-        files = self._source.running(asker)
-        if reason := self._first_init(files):  # most programs end here, with one file parsed
+        files = self._source.on_stack(asker)
+        reason = self._first_init(files) or self._first_framework(files)  # most programs are settled by these few
+        if not reason:
+            files |= self._source.loaded()
+            reason = self._first_init(files)
+        if reason:
             return Verdict(False, reason)
-        use, names, modules = "", set[str](), dict[str, str]()
-        for path, imported in self._source.with_imported(files):
-            if reason := self._first_init([path]):
-                return Verdict(False, reason)
-            found = list(_names(self._source.tree(path)))
-            uses = sorted((line, name) for name, line in found if name in _USES or name.startswith("distributed."))
-            use = use or (f"{place(path, uses[0][0])} names {uses[0][1]}" if uses else "")
-            names.update(name for name, _ in found)
-            modules = dict.fromkeys(imported, path) | modules
-        for module, path in modules.items():
-            if libraries.makes_group(module, names):
-                return Verdict(False, f"{place(path, self._import_line(path, module))} imports {module}")
+        imported = dict(self._source.with_imported(files))
+        if reason := self._first_init(imported) or self._first_framework(imported):
+            return Verdict(False, reason)
+        uses = (f"{place(path, line)} names {name}" for path in imported for line, name in self._uses_in(path))
+        use, modules = next(uses, ""), {module for modules in imported.values() for module in modules}
         if not use:
             return Verdict(False, "its source uses none")
-        if reason := self._first_init(_files_of_other_libraries(list(modules))):
+        if reason := self._first_init(_files_of_other_libraries(sorted(modules))):
             return Verdict(False, reason)
         return Verdict(True, f"{use}, and nothing in its source can make one")
 
@@ -116,9 +113,21 @@ class Owner:
                 return f"{place(path, line)} names {_INIT}"
         return ""
 
-    def _import_line(self, path: str, package: str) -> int:
-        imports = (node for node in ast.walk(self._source.tree(path)) if isinstance(node, ast.Import | ast.ImportFrom))
-        return next((node.lineno for node in imports if package in ast.unparse(node)), 1)
+    def _first_framework(self, paths: Iterable[str]) -> str:
+        """Says where the first of these files imports a framework that makes a group."""
+        for path in paths:
+            tree = self._source.tree(path)
+            for node in ast.walk(tree):
+                if isinstance(node, ast.Import | ast.ImportFrom):
+                    for package in filter(libraries.FRAMEWORKS.__contains__, imported_modules(node, "")):
+                        needed = libraries.FRAMEWORKS[package]
+                        if not needed or any(name in needed for name, _ in _names(tree)):
+                            return f"{place(path, node.lineno)} imports {package}"
+        return ""
+
+    def _uses_in(self, path: str) -> list[tuple[int, str]]:
+        names = _names(self._source.tree(path))
+        return sorted((line, name) for name, line in names if name in _USES or name.startswith("distributed."))
 
 
 def _is_torchs(frame: FrameType) -> bool:
@@ -151,7 +160,7 @@ def _files_of_other_libraries(modules: list[str]) -> list[str]:
     modules = [one for one in modules if not libraries.is_shared(one)]
     packages = set(map(package_of, modules))
     named = [spec.origin for spec in map(find_spec, modules) if spec and spec.origin and spec.origin.endswith(".py")]
-    return named + [path for path, names in loaded_files() if package_of(str(names.get("__name__"))) in packages]
+    return named + [path for path, _ in loaded_files(packages)]
 
 
 def _catches(node: ast.AST, line: int) -> bool:

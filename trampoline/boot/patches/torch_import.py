@@ -15,7 +15,7 @@ from .module_scan import without_module_scan
 def loading_torch() -> Iterator[None]:
     """The context in which the module `torch` runs."""
     cpus = os.sched_getaffinity(0)
-    with collector.freezing_new_objects(sys.modules["torch"]), without_module_scan():
+    with collector.paused(), without_module_scan():
         yield
     if os.sched_getaffinity(0) != cpus:
         _unpin(cpus)

@@ -8,6 +8,7 @@ program does import them, each top-level statement that read a variable which ha
 import ast
 import atexit
 import copy
+import functools
 import importlib
 import os
 import sys
@@ -15,11 +16,10 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from types import FrameType, ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from ... import torch_compat
-from ..patches.module_scan import without_module_scan
 from .watch import on_reading_variables
 
 _DYNAMO, _INDUCTOR = torch_compat.COMPILER_PACKAGES
@@ -41,9 +41,11 @@ def preload() -> None:
         return
     torch = sys.modules["torch"]
     modules_before, names_before = set(sys.modules), dict(vars(torch))
-    with _leaving_no_settings() as reads, without_module_scan():
+    with _leaving_no_settings() as reads:
         importlib.import_module(_DYNAMO)
     atexit.register(_put_modules_in_order, list(sys.modules))
+    for name, lines in _stale_lines(reads).items():  # so that no rank need parse these files
+        _statements_at(str(sys.modules[name].__file__), lines)
     hidden = _HiddenCompiler(reads)
     hidden.hide(set(sys.modules) - modules_before, names_before)
     sys.meta_path.insert(0, hidden)
@@ -133,15 +135,11 @@ class _HiddenCompiler:
         """Runs those statements of the restored modules again whose variables have changed."""
         due = [read for read in self._reads if read.module not in self._modules]
         self._reads = [read for read in self._reads if read.module in self._modules]
-        stale: dict[str, list[int]] = {}
-        for read in due:
-            if os.environ.get(read.variable) != read.value and read.module in sys.modules:
-                stale.setdefault(read.module, []).append(read.line)
-        for name, lines in stale.items():
+        for name, lines in _stale_lines(due).items():
             if torch_compat.is_config_module(sys.modules[name]):
                 torch_compat.reload_config_defaults(sys.modules[name])
             else:
-                _run_statements_at(sys.modules[name], lines)
+                exec(_statements_at(str(sys.modules[name].__file__), lines), vars(sys.modules[name]))
         if _DYNAMO in self._modules:  # it is yet to be imported, and would only then have loaded most of these
             self._reads += [_Read(one.module, one.line, one.variable, os.environ.get(one.variable)) for one in due]
 
@@ -154,9 +152,18 @@ def _is_in(module: str, package: str) -> bool:
     return module == package or module.startswith(f"{package}.")
 
 
-def _run_statements_at(module: ModuleType, lines: list[int]) -> None:
-    path = str(module.__file__)
+def _stale_lines(reads: list[_Read]) -> dict[str, tuple[int, ...]]:
+    """For each module, the lines that have read a variable which has another value now."""
+    stale: dict[str, tuple[int, ...]] = {}
+    for read in reads:
+        if os.environ.get(read.variable) != read.value and read.module in sys.modules:
+            stale[read.module] = (*stale.get(read.module, ()), read.line)
+    return stale
+
+
+@functools.cache
+def _statements_at(path: str, lines: tuple[int, ...]) -> CodeType:
     with open(path, "rb") as file:
         tree = ast.parse(file.read())
     tree.body = [one for one in tree.body if any(one.lineno <= line <= (one.end_lineno or 0) for line in lines)]
-    exec(compile(tree, path, "exec", dont_inherit=True), vars(module))
+    return compile(tree, path, "exec", dont_inherit=True)

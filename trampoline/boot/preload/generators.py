@@ -5,6 +5,7 @@ import random
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import compress
 from typing import Any
 
 from ..patches.import_hooks import after_import
@@ -72,8 +73,14 @@ class Generators:
     def _find_in_numpy(self) -> list[Any]:
         if "numpy.random" not in sys.modules:
             return []
-        gc.unfreeze()
-        kinds = set(sys.modules["numpy.random"].BitGenerator.__subclasses__())
-        found = [one for one in gc.get_objects() if type(one) in kinds]
-        seeds = [getattr(one._seed_seq, "entropy", None) for one in found]
-        return [one for one, seed in zip(found, seeds, strict=True) if isinstance(seed, int) and seed in self._entropy]
+        numpy = sys.modules["numpy.random"]
+        found = [numpy.get_bit_generator()]
+        if self._entropy - {_entropy_of(found[0])}:  # there may be others, and only a slow search finds those
+            kinds, objects = set(numpy.BitGenerator.__subclasses__()), gc.get_objects()
+            found = list(compress(objects, map(kinds.__contains__, map(type, objects))))
+        return [one for one in found if _entropy_of(one) in self._entropy]
+
+
+def _entropy_of(bit_generator: Any) -> int | None:
+    entropy = getattr(bit_generator._seed_seq, "entropy", None)
+    return entropy if isinstance(entropy, int) else None

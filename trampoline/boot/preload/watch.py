@@ -1,5 +1,6 @@
-"""Noticing an import whose effect could differ between ranks, or that a fork would break."""
+"""The second line, since versions change: noticing an import that could differ between ranks, or that a fork breaks."""
 
+import functools
 import os
 import sys
 import time
@@ -12,9 +13,13 @@ from typing import Any, NoReturn
 from ...system.files import read_text
 from ...system.processes import open_files
 from ..patches.import_hooks import around_import
-from .leading import Libraries
+from ..source.libraries import SCAN_ENVIRONMENT
+from ..source.modules import is_installed, package_of
+from ..source.own import module_of, stack
 
 GiveUp = Callable[[str], NoReturn]  # gets what the import has done
+
+_SURVIVE_A_FORK = {"jemalloc_bg_thd"}  # pyarrow's thread. Every loader worker is forked from a process that has it.
 
 
 @contextmanager
@@ -45,19 +50,24 @@ def on_reading_variables(action: Callable[[str], None]) -> Iterator[None]:
 
 
 @contextmanager
-def watching(rank_variables: Container[str], libraries: Libraries, give_up: GiveUp) -> Iterator[None]:
+def watching(rank_variables: Container[str], program_directory: str, give_up: GiveUp) -> Iterator[None]:
     """Gives up before an import can read a rank's variable, run the user's code or start MPI."""
-    real_exec, pid = SourceFileLoader.exec_module, os.getpid()
+    real_exec, real_iter, pid = SourceFileLoader.exec_module, type(os.environ).__iter__, os.getpid()
+    holds_library = functools.cache(lambda directory: is_installed(directory + os.sep, program_directory))
 
     def read(name: str) -> None:
         if name in rank_variables:
             give_up(f"reads {name}")
 
-    def copy(_: object) -> NoReturn:
-        give_up("copies the environment")
+    def scan(environ: Any) -> Any:
+        packages = (package_of(module_of(frame)) for frame in stack(sys._getframe(1)))
+        package = next(name for name in packages if name not in sys.stdlib_module_names)
+        if package not in (*SCAN_ENVIRONMENT, package_of(__name__)):
+            give_up(f"has {package} look through the environment")
+        return real_iter(environ)
 
     def exec_module(loader: SourceFileLoader, module: ModuleType) -> None:
-        if not libraries.contain(loader.path):
+        if not holds_library(os.path.dirname(loader.path)):
             give_up(f"imports {loader.path}")
         real_exec(loader, module)
 
@@ -68,11 +78,10 @@ def watching(rank_variables: Container[str], libraries: Libraries, give_up: Give
         yield
 
     around_import("mpi4py.MPI", importing_mpi)
-    with ExitStack() as stack:
-        stack.enter_context(on_reading_variables(read))
-        stack.enter_context(replaced(type(os.environ), "copy", copy))
-        stack.enter_context(replaced(type(os.environ), "keys", copy))  # what `dict(os.environ)` calls
-        stack.enter_context(replaced(SourceFileLoader, "exec_module", exec_module))
+    with ExitStack() as undo:
+        undo.enter_context(on_reading_variables(read))
+        undo.enter_context(replaced(type(os.environ), "__iter__", scan))
+        undo.enter_context(replaced(SourceFileLoader, "exec_module", exec_module))
         yield
 
 
@@ -87,7 +96,7 @@ def what_a_fork_would_break(files_before: dict[int, str]) -> str:
 
 
 def _is_only_thread() -> bool:
-    if len(os.listdir("/proc/self/task")) == 1:
+    if _count_threads() == 1:
         return True
     if len(sys._current_frames()) > 1:
         return False
@@ -95,7 +104,12 @@ def _is_only_thread() -> bool:
         os._exit(0)
     os.waitpid(probe, 0)
     for _ in range(20):  # a thread that has been joined may still be listed for a moment
-        if len(os.listdir("/proc/self/task")) == 1:
+        if _count_threads() == 1:
             return True
         time.sleep(0.01)
     return False
+
+
+def _count_threads() -> int:
+    names = (read_text(f"/proc/self/task/{thread}/comm") for thread in os.listdir("/proc/self/task"))
+    return sum(name not in _SURVIVE_A_FORK for name in names)

@@ -1,7 +1,6 @@
 """What the wrapper knows of installed libraries. docs/torchrun.md and docs/programs.md point here."""
 
 import sys
-from collections.abc import Set
 
 from .modules import package_of
 
@@ -17,8 +16,11 @@ SHARED = (
     *("fsspec", "filelock", "requests", "psutil", "regex", "jinja2", "packaging", "typing_extensions"),
 )
 
+# These look through the environment as they load, but only for names of their own.
+SCAN_ENVIRONMENT = ("diffusers", "fsspec", "networkx", "tqdm")
+
 # These read the rank as they load, and change no other import. Each rank imports them, and the template what they do.
-_BELOW_TORCHMETRICS = ("torch", "scipy.signal", "matplotlib.pyplot", "torchvision")
+_BELOW_TORCHMETRICS = ("torch", "scipy.signal", "matplotlib.pyplot", "torchvision", "transformers")
 _BELOW_FABRIC = ("torch", "torch._dynamo", "torch.distributed.fsdp", "fsspec", "yaml")
 _BELOW_LIGHTNING = (*_BELOW_FABRIC, *_BELOW_TORCHMETRICS, "rich.progress", "tqdm.auto")
 IN_EACH_RANK = {
@@ -28,8 +30,8 @@ IN_EACH_RANK = {
     "lightning_fabric": _BELOW_FABRIC,
 }
 
-# These call `init_process_group` for the program. Where names follow, only for a program that has one of them.
-_FRAMEWORKS: dict[str, tuple[str, ...]] = {
+# These call `init_process_group` for the program. Where names follow, only where the file has one of them.
+FRAMEWORKS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("accelerate", "trl", "lightning", "pytorch_lightning", "lightning_fabric", "deepspeed"), ()),
     **dict.fromkeys(("megatron", "torchtitan", "torchtune", "colossalai", "composer", "ignite", "fairseq"), ()),
     **dict.fromkeys(("mmengine", "detectron2", "ultralytics", "speechbrain", "vllm", "sglang"), ()),
@@ -40,8 +42,3 @@ _FRAMEWORKS: dict[str, tuple[str, ...]] = {
 
 def is_shared(module: str) -> bool:
     return package_of(module) in SHARED or package_of(module) in sys.stdlib_module_names
-
-
-def makes_group(package: str, names: Set[str]) -> bool:
-    """Whether a program that imports this package, and has these names, can get a group from it."""
-    return package in _FRAMEWORKS and (not _FRAMEWORKS[package] or not names.isdisjoint(_FRAMEWORKS[package]))

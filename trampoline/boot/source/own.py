@@ -2,7 +2,7 @@
 
 import ast
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from types import FrameType
 
@@ -48,14 +48,14 @@ class OwnSource:
             self._trees[path] = parse(self.text(path)) or _NOTHING
         return self._trees[path]
 
-    def running(self, frame: FrameType) -> dict[str, str]:
-        """The own files that are loaded or on this stack, each with the package for its relative imports."""
-        namespaces = [(one.f_code.co_filename, one.f_globals) for one in reversed(list(stack(frame)))]
+    def on_stack(self, frame: FrameType) -> dict[str, str]:
+        """The script and the own files on this stack, each with the package for its relative imports."""
         found = {self._program.filename: ""} if self._program.filename else {}
-        for path, namespace in [*namespaces, *loaded_files()]:
-            if self.has(path, str(namespace.get("__name__"))):
-                found[path] = str(namespace.get("__package__") or "")
-        return found
+        return found | self._own_among((one.f_code.co_filename, one.f_globals) for one in stack(frame))
+
+    def loaded(self) -> dict[str, str]:
+        """The same for the own modules that are loaded. The program may have found some by their names."""
+        return self._own_among(loaded_files(self._maybe_own_packages()))
 
     def with_imported(self, files: dict[str, str]) -> Iterator[tuple[str, list[str]]]:
         """Those files, and all own ones that they import anywhere. Each comes with the libraries that it imports."""
@@ -71,10 +71,22 @@ class OwnSource:
                     queue.append(own)
             yield path, others
 
+    def _own_among(self, files: Iterable[tuple[str, dict[str, object]]]) -> dict[str, str]:
+        own = ((path, names) for path, names in files if self.has(path, str(names.get("__name__"))))
+        return {path: str(names.get("__package__") or "") for path, names in own}
+
+    def _maybe_own_packages(self) -> set[str]:
+        """The loaded ones, without those whose own file shows them to be installed."""
+        packages = {name for name in list(sys.modules) if "." not in name} - {_WRAPPER}
+        files = ((package, _file_and_namespace(package)[0]) for package in packages - sys.stdlib_module_names)
+        return {package for package, path in files if not path or self.has(path, package)}
+
     def _find(self, module: str) -> tuple[str, str] | None:
         """The file and package of an own module."""
-        if package_of(module) in ("torch", *sys.builtin_module_names):
-            return None
+        if (package := package_of(module)) != module and package not in self._packages:
+            path = _file_and_namespace(package)[0]
+            if path and not self.has(path, package):  # no need to search a library
+                return None
         spec = find_spec(module)
         is_own = spec and spec.origin and spec.origin.endswith(".py") and self.has(spec.origin, module)
         return (spec.origin or "", spec.parent or "") if spec and is_own else None
@@ -89,7 +101,7 @@ def parse(source: bytes) -> ast.Module | None:
     return None
 
 
-def imported_modules(tree: ast.Module, package: str) -> list[str]:
+def imported_modules(tree: ast.AST, package: str) -> list[str]:
     """All that a file imports anywhere, with their parents. A name after `import` may be a module too."""
     names: list[str] = []
     for node in ast.walk(tree):
@@ -102,15 +114,19 @@ def imported_modules(tree: ast.Module, package: str) -> list[str]:
     return list(dict.fromkeys(".".join(parts[: end + 1]) for parts in paths for end in range(len(parts))))
 
 
-def loaded_files() -> list[tuple[str, dict[str, object]]]:
-    """The source file and the namespace of each loaded module. It runs no lazy module's `__getattr__`."""
-    found = []
-    for module in list(sys.modules.values()):
-        with suppress(AttributeError):
-            namespace = object.__getattribute__(module, "__dict__")
-            if isinstance(path := namespace.get("__file__"), str) and path.endswith(".py") and path.startswith("/"):
-                found.append((path, namespace))
-    return found
+def loaded_files(packages: set[str]) -> list[tuple[str, dict[str, object]]]:
+    """The source file and the namespace of each loaded module of these packages."""
+    found = (_file_and_namespace(name) for name in list(sys.modules) if package_of(name) in packages)
+    return [(path, namespace) for path, namespace in found if path]
+
+
+def _file_and_namespace(module: str) -> tuple[str, dict[str, object]]:
+    """It runs no lazy module's `__getattr__`."""
+    with suppress(AttributeError):
+        namespace = object.__getattribute__(sys.modules.get(module), "__dict__")
+        if isinstance(path := namespace.get("__file__"), str) and path.endswith(".py") and path.startswith("/"):
+            return path, namespace
+    return "", {}
 
 
 def stack(frame: FrameType | None) -> Iterator[FrameType]:

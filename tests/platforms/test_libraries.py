@@ -1,0 +1,62 @@
+"""Each library that the template may share has the same state in a forked rank as in a fresh one."""
+
+import pytest
+from harness import PROGRAMS, platform
+
+from trampoline.boot.source.libraries import IN_EACH_RANK, SHARED
+
+# What scripts take from the libraries that load their parts late.
+PARTS = {
+    "torch": "import torch.distributed.checkpoint, torch.distributed.fsdp, torch.utils.tensorboard, torch._dynamo",
+    "scipy": "import scipy.linalg, scipy.ndimage, scipy.optimize, scipy.signal, scipy.stats",
+    "pyarrow": "import pyarrow.parquet",
+    "sklearn": "import sklearn.metrics, sklearn.model_selection",
+    "transformers": "from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, pipeline",
+    "trl": "from trl import DPOTrainer, GRPOTrainer, SFTTrainer",
+    "diffusers": "from diffusers import AutoencoderKL, DiffusionPipeline, UNet2DConditionModel",
+    "huggingface_hub": "from huggingface_hub import HfApi",
+    "torchdata": "import torchdata.stateful_dataloader",
+    "PIL": "import PIL.Image",
+    "matplotlib": "import matplotlib.pyplot",
+    "wandb": "from wandb import init",
+    "tqdm": "import tqdm.auto",
+    "rich": "import rich.console, rich.logging, rich.progress",
+    "pydantic": "from pydantic import BaseModel",
+}
+
+# Each of these differs between fresh ranks and not between forked ones, or the other way round, to no effect.
+HARMLESS = ()
+
+
+def differences(job, libraries):
+    imports = [f"import {name}\n{PARTS.get(name, '')}\n" for name in dict.fromkeys([*libraries, "torch"])]
+    job.write("p.py", "".join(imports) + (PROGRAMS / "library_state.py").read_text())
+    line = (
+        f"{platform('scripts')}/bin/python -m trampoline -v --nproc-per-node 2 --max-restarts 1 --resume-args=--resume"
+    )
+    job.run(f"{line} $FLAGS p.py", 400, FLAGS="--no-preload", PYTHONHASHSEED="0").ok()
+    said = job.run(f"{line} p.py", 400, FLAGS="", PYTHONHASHSEED="0").ok().said
+    (shared,) = (line.replace(",", "").split() for line in said.splitlines() if "the ranks share" in line)
+    assert set(libraries) - set(IN_EACH_RANK) <= set(shared) and "fewer imports" not in said, said
+    states = [job.report(name) for name in ("fresh-0", "fresh-1", "forked-0", "forked-1")]
+    assert states[0]["settings"] == [False, "highest", "torch.float32"]  # or a script's own could be overruled
+    assert len(common := set.intersection(*map(set, states))) > 0.95 * len(states[0]) > 10_000
+    values = {path: [state[path] for state in states] for path in common if not path.endswith(HARMLESS)}
+    return {path: (a, b, c, d) for path, (a, b, c, d) in values.items() if (c == d if a != b else not a == c == d)}
+
+
+def test_all_libraries_together(job):
+    assert differences(job, [*SHARED, *IN_EACH_RANK][:-1]) == {}
+
+
+@pytest.mark.parametrize("library", [*SHARED, "torchmetrics", "lightning", "pytorch_lightning"])
+@pytest.mark.full
+def test_each_library_first(job, library):
+    assert differences(job, [library]) == {}
+
+
+def test_the_comparison_finds_a_library_that_is_not_safe(job):
+    text = "import multiprocessing, sys, uuid\nID, ARGS, LOCK = uuid.uuid4(), sys.argv[-1], multiprocessing.Lock()"
+    job.write("site-packages/fire.py", text)
+    job.gpus = {**job.gpus, "PYTHONPATH": str(job.directory / "site-packages")}
+    assert set(differences(job, ["fire"])) == {"fire.ID", "fire.ARGS", "fire.LOCK._semlock"}
