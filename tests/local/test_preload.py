@@ -126,8 +126,8 @@ show(early=early, seen=fire.SEEN, path=sys.path.count(str(HERE / "vendor")), sha
 
 
 def test_a_library_that_overrules_the_programs_variable(job):
-    job.write("p.py", "import os, torch\nos.environ['A'] = '1'\nimport fire\nprint(os.environ['A'])")
-    assert run(job, fire="os.environ['A'] = '2'").out.split() == ["2", "2"]
+    job.write("p.py", "import os, torch\nos.environ['A'] = '1'\nimport fire, kit\nkit.show(a=os.environ['A'])")
+    assert run(job, fire="os.environ['A'] = '2'").column("a") == ["2", "2"]
 
 
 def test_the_beginning_of_the_users_own_package(job):
@@ -194,6 +194,7 @@ def test_restarts_and_an_inherited_rank_do_not_end_the_preloading(job):
         ("RANK = dict(os.environ.items())['RANK']", "look through the environment"),
         ("import torch; RANK = torch.distributed.get_rank()", "asks about the process group"),
         ("import threading, time; threading.Thread(target=time.sleep, args=[99], daemon=True).start()", "a thread"),
+        ("import tempfile; tempfile.mkdtemp(dir='.')", "a temporary directory"),
         ("log = open('log', 'w')", "opens"),
         ("import own", "own.py"),
         ("from mpi4py import MPI; assert MPI.COMM_WORLD.size == 2", "imports mpi4py.MPI"),
@@ -222,6 +223,21 @@ seeded += [random.random, numpy.random.rand, lambda: torch.rand(1).item()]
     assert "the ranks share torch, timm" in result.said and not set(first["own"]) & set(second["own"])
     fresh = job.run("python p.py", PYTHONPATH="site-packages").ok().rows[1]
     assert first["seeded"] == second["seeded"] == fresh["seeded"]
+
+
+def test_a_librarys_temporary_directory_is_each_ranks_own(job):
+    """wandb has one for its images. Rank 1 ends first, and removes its own."""
+    job.program("""
+import torch, timm
+show(directory=timm.MEDIA.name)
+if RANK == 1:
+    timm.MEDIA.cleanup(), mark("removed")
+wait_for("removed")
+assert os.path.isdir(timm.MEDIA.name) == (RANK == 0)
+""")
+    result = run(job, timm="import tempfile\nMEDIA = tempfile.TemporaryDirectory('media', dir='.')")
+    assert len(set(result.column("directory"))) == 2 and "share torch, timm" in result.said
+    assert not list(job.directory.glob("*media"))
 
 
 def test_a_preloaded_librarys_finalizer_runs_in_each_rank(job):

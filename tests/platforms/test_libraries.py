@@ -1,5 +1,7 @@
 """Each library that the template may share has the same state in a forked rank as in a fresh one."""
 
+from fnmatch import fnmatch
+
 import pytest
 from harness import PROGRAMS, platform
 
@@ -24,8 +26,17 @@ PARTS = {
     "pydantic": "from pydantic import BaseModel",
 }
 
-# Each of these differs between fresh ranks and not between forked ones, or the other way round, to no effect.
-HARMLESS = ()
+# These differ in a forked rank, to no effect.
+HARMLESS = (
+    *("*.SESSION_ID", "*_KEY", "sympy.*_base_dummy_index"),  # random, and of use within one process only
+    *("*.HfFileSystem._latest", "filelock.*", "joblib._multiprocessing_helpers.*"),  # they look out for a fork
+    *("torch.cuda._queued_calls.*", "numpy.f2py.*"),  # the stack and the time of the import
+    *("*.banned_attrs.*", "scipy.sparse._data.name"),  # in the order of a set
+)
+
+
+def is_harmless(path):
+    return any(fnmatch(path, pattern) for pattern in HARMLESS)
 
 
 def differences(job, libraries):
@@ -41,8 +52,9 @@ def differences(job, libraries):
     states = [job.report(name) for name in ("fresh-0", "fresh-1", "forked-0", "forked-1")]
     assert states[0]["settings"] == [False, "highest", "torch.float32"]  # or a script's own could be overruled
     assert len(common := set.intersection(*map(set, states))) > 0.95 * len(states[0]) > 10_000
-    values = {path: [state[path] for state in states] for path in common if not path.endswith(HARMLESS)}
-    return {path: (a, b, c, d) for path, (a, b, c, d) in values.items() if (c == d if a != b else not a == c == d)}
+    values = ((path, *(state[path] for state in states)) for path in common)
+    found = {path: (a, b, c, d) for path, a, b, c, d in values if (c == d if a != b else not a == c == d)}
+    return {path: seen for path, seen in found.items() if not is_harmless(path)}
 
 
 def test_all_libraries_together(job):

@@ -25,6 +25,7 @@ from .beginning import Beginning
 from .generators import Generators
 from .scope import Stop
 from .settings import Settings
+from .temporary import TemporaryDirectories
 
 _DYNAMO = "import torch._dynamo"
 
@@ -39,6 +40,7 @@ class Imports:
         self._settings = Settings(self._rank_variables)
         self._beginning = Beginning(program, self._settings, self._share)
         self._generators = Generators()
+        self._directories = TemporaryDirectories()
         self._output: dict[int, bytes] = {}  # what the imports have printed, by descriptor
         self._files: dict[int, str] = {}  # those that were open before the first
         self._statement = "Python's start-up"
@@ -57,6 +59,7 @@ class Imports:
             self._files = processes.open_files()
             undo.enter_context(without_module_scan())
             undo.enter_context(self._generators.watching())
+            undo.enter_context(self._directories.watching(self.give_up))
             undo.enter_context(watch.watching(self._rank_variables, self._program.directory, self.give_up))
             undo.enter_context(self._settings.for_a_while())
             after_import("torch", functools.partial(_count_gpus_in_a_child, undo))
@@ -75,6 +78,7 @@ class Imports:
     def make_own(self) -> None:
         """In a forked rank: give it what it would have after doing the imports itself."""
         self._generators.reseed()
+        self._directories.make_anew()
         for fd, data in self._output.items():
             with suppress(OSError):
                 os.write(fd, data)

@@ -20,7 +20,10 @@ SHARED = (
 SCAN_ENVIRONMENT = ("diffusers", "fsspec", "networkx", "tqdm")
 
 # These read the rank as they load, and change no other import. Each rank imports them, and the template what they do.
-_BELOW_TORCHMETRICS = ("torch", "scipy.signal", "matplotlib.pyplot", "torchvision", "transformers")
+_BELOW_TORCHMETRICS = (
+    *("torch", "scipy.signal", "matplotlib.pyplot", "torchvision"),
+    *("transformers.models.auto.modeling_auto", "transformers.models.auto.tokenization_auto"),
+)
 _BELOW_FABRIC = ("torch", "torch._dynamo", "torch.distributed.fsdp", "fsspec", "yaml")
 _BELOW_LIGHTNING = (*_BELOW_FABRIC, *_BELOW_TORCHMETRICS, "rich.progress", "tqdm.auto")
 IN_EACH_RANK = {
