@@ -1,3 +1,3 @@
 """This release's number. The package's metadata takes it from here, which is quicker to read."""
 
-RELEASE = "0.3.0"
+RELEASE = "0.4.0"

@@ -69,7 +69,7 @@ assert dist.get_backend(dist.new_group(backend="nccl")) == "gloo"
 def test_forked_workers_make_their_own_group(job):
     job.use("forked_workers_make_their_own_group")
     result = job.run(RUN).quiet()
-    assert result.column("inherited") == [0, 0, 0, 1, 1, 1] and result.column("size") == [3] * 6
+    assert result.column("inherited") == [None] * 6 and result.column("size") == [3] * 6
 
 
 def test_forked_loader_workers_know_their_rank_and_have_the_tasks_cpus(job):

@@ -18,7 +18,7 @@ apt = DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recomme
 	$(call overlay,.envs/cuda/bin) '$(CUDA_TORCH)' torchvision torchdata einops timm scipy pandas scikit-learn h5py \
 		transformers datasets evaluate accelerate peft trl diffusers sentencepiece tiktoken webdataset \
 		opencv-python-headless matplotlib wandb tensorboard rich termcolor hydra-core tyro fire rootutils psutil \
-		lightning pytorch-lightning
+		lightning pytorch-lightning fairscale pycocotools seaborn
 	touch $@
 
 .envs/prefixes/installed:

@@ -82,9 +82,7 @@ def wrapper() -> list[click.Option]:
     launchers = [*(row.name for row in LAUNCHERS), "none"]
     return [
         # Start-up. help.py lists the flags in these groups.
-        _flag(
-            "--dist-init/--no-dist-init", None, "Make the process group first, or never. [default: at its first use]"
-        ),
+        _flag("--dist-init/--no-dist-init", None, "Make the process group first, or never. [default: by the source]"),
         _flag("--mpi-init/--no-mpi-init", None, "Require MPI, or leave it alone. [default: start it where it fits]"),
         _flag("--backend", values.BACKEND, "nccl, gloo, mpi, ucc, ... [default: by the device]"),
         _flag("--import imports", several(values.MODULE), "Load a module before the group.", multiple=True),

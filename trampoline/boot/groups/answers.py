@@ -32,6 +32,10 @@ class Answers:
         self._has_stepped = False
         self._step_hook: Any = None
 
+    @property
+    def was_asked(self) -> bool:
+        return self._is_promised is not None
+
     def shows_group(self, asker: FrameType) -> bool:
         """The answer to `is_initialized()`."""
         shows = self._is_promised_to(asker)

@@ -198,7 +198,8 @@ class RankGroups:
         asked = str(call.get("backend") or "").lower()
         backend = asked if asked and "backend" in self._options.defaulted else self._options.backend or asked
         if asked and asked != backend:
-            self._client.log_once(f"the program asks for the backend {asked}, and gets {backend} (--backend).")
+            if not self.default.answers.was_asked:  # one that asks before its init would have taken any group
+                self._client.log_once(f"the program asks for the backend {asked}, and gets {backend} (--backend).")
             self._overruled = asked
             call.pop("pg_options", None)
         if self._options.round_robin > 1 and not backend:

@@ -1,0 +1,4 @@
+import torch.utils.data
+import torchvision
+
+from .coco import Coco
