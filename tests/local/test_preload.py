@@ -20,7 +20,9 @@ import only_imports, unlisted
 from own_registry import register
 LIMIT, NAMES = 3 * 4, {"a": torch.float32}
 RANK = int(os.environ.get("RANK", 0))
-logger, WORD = logging.getLogger(__name__), re.compile("a")
+WORD = re.compile("a")
+logger = logging.getLogger(__name__)
+logger.addHandler(logging.StreamHandler())
 warnings.filterwarnings("ignore", category=FutureWarning)
 torch.backends.cudnn.benchmark = True
 torch.set_float32_matmul_precision("high")
@@ -62,6 +64,7 @@ NOT_HARMLESS = [
     "torch.set_default_dtype(torch.float64)",
     "torch.load = print",
     "import logging; logging.basicConfig()",
+    "import logging\nroot = logging.getLogger()\nroot.setLevel(10)",
     "import sys; sys.modules['absent'] = None",
     "import sys; os.environ['A'] = sys.argv[-1]",
     "import warnings; warnings.simplefilter('error', ResourceWarning)",
@@ -70,6 +73,7 @@ NOT_HARMLESS = [
     "class Settings:\n    done = os.putenv('A', '1')",
     "def function(done=os.putenv('A', '1')): pass",
     "import acts",
+    "try:\n    import raises\nexcept ImportError:\n    pass",
     "from mpi4py import MPI",
 ]
 
@@ -93,7 +97,8 @@ def test_it_reads_on_past_what_cannot_change_an_import(job):
 @pytest.mark.sample(3)
 def test_it_stops_at_anything_else(job, between):
     job.write("p.py", f"import os, fire, torch\n{between}\nimport tyro{SHOW}")
-    result = run(job, acts="import os\nos.putenv('A', '1')")
+    raises = "import os\nif os.path.isdir('/'):\n    raise ImportError\nos.environ['A'] = '1'"
+    result = run(job, acts="import os\nos.putenv('A', '1')", raises=raises)
     assert result.column("shared") == [["fire"]] * 2 and "the ranks share fire, torch, up to " in result.said
 
 

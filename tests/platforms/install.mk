@@ -15,7 +15,7 @@ apt = DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recomme
 
 # Every library in trampoline/boot/source/libraries.py, on a CUDA build of torch. tests/scripts runs there.
 .envs/scripts/installed: trampoline/boot/source/libraries.py | .envs/cuda/installed
-	$(call overlay,.envs/cuda/bin) '$(CUDA_TORCH)' torchvision torchdata einops timm scipy pandas scikit-learn h5py \
+	$(call overlay,.envs/cuda/bin) '$(CUDA_TORCH)' torchvision torchaudio torchdata einops timm scipy pandas scikit-learn h5py \
 		transformers datasets evaluate accelerate peft trl diffusers sentencepiece tiktoken webdataset \
 		opencv-python-headless matplotlib wandb tensorboard rich termcolor hydra-core tyro fire rootutils psutil \
 		lightning pytorch-lightning fairscale pycocotools seaborn

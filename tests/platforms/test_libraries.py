@@ -18,6 +18,7 @@ PARTS = {
     "diffusers": "from diffusers import AutoencoderKL, DiffusionPipeline, UNet2DConditionModel",
     "huggingface_hub": "from huggingface_hub import HfApi",
     "torchdata": "import torchdata.stateful_dataloader",
+    "pycocotools": "import pycocotools.coco, pycocotools.cocoeval",
     "PIL": "import PIL.Image",
     "matplotlib": "import matplotlib.pyplot",
     "wandb": "from wandb import init",

@@ -30,6 +30,7 @@ class Beginning:
         self._main = Scope(program.filename, "__main__", "", {})
         self._were_sure: dict[str, bool] = {}  # each module that has been read
         self._checked: set[Definition] = set()
+        self._tries = 0  # in how many the reading is; an error may skip a setting there
         self.shared: dict[str, None] = {}  # the listed libraries, in order
         self.line = ""  # of the import that is being shared
 
@@ -59,7 +60,7 @@ class Beginning:
                 is_sure = not any(isinstance(node, ast.Return) for node in ast.walk(statement))
 
     def _statement(self, statement: ast.stmt, scope: Scope, is_sure: bool) -> None:
-        if is_sure and self._settings.follow(statement, scope):
+        if is_sure and not self._tries and self._settings.follow(statement, scope):
             return
         match statement:
             case ast.Import() | ast.ImportFrom():
@@ -103,18 +104,20 @@ class Beginning:
     def _assign(self, name: str, value: ast.expr, scope: Scope, is_sure: bool) -> None:
         if scope.resolve(value) not in sys.modules:  # a second name for a module is followed
             self._expression(value, scope, is_sure)
-        if not is_sure and scope.names.get(name) and isinstance(value, ast.Constant):
+        if not is_sure and isinstance(value, ast.Constant):
+            scope.bind(name, scope.names.get(name, ""))
             return  # as `except ImportError: wandb = None`, after which it may still be the module
         constant = {}
         with suppress(Unknown):
             if is_sure and isinstance(found := self._settings.value(value, scope), _IMMUTABLE):
                 constant = {name: found}
-        scope.bind(name, scope.resolve(value))
+        scope.bind(name, harmless.OWN_LOGGER if harmless.is_own_logger(value, scope) else scope.resolve(value))
         scope.values.update(constant)
 
     def _try(self, statement: ast.Try, scope: Scope, is_sure: bool) -> None:
         """Its first imports are sure. Whatever follows them may be skipped, by an error that only a rank meets."""
         rest = [*statement.body, *statement.orelse]
+        self._tries += 1
         try:
             while rest and isinstance(rest[0], ast.Import | ast.ImportFrom):
                 self._statement(rest.pop(0), scope, is_sure)
@@ -122,6 +125,8 @@ class Beginning:
             if not statement.handlers:
                 raise
             rest = []
+        finally:
+            self._tries -= 1
         self._block([*rest, *(one for handler in statement.handlers for one in handler.body)], scope, False)
         self._block(statement.finalbody, scope, is_sure)
 

@@ -2,7 +2,10 @@
 
 import ast
 
-from .scope import one_of
+from ..source.libraries import is_shared
+from .scope import Scope, one_of
+
+OWN_LOGGER = "<logger>"  # stands for the dotted name of one that no library writes to
 
 is_harmless_function = one_of(
     *("abs", "all", "any", "bool", "bytes", "callable", "chr", "dict", "dir", "enumerate", "float", "frozenset"),
@@ -15,15 +18,17 @@ is_harmless_function = one_of(
     *("contextlib.contextmanager", "contextlib.suppress", "threading.Lock", "threading.RLock", "threading.local"),
     *("importlib.util.find_spec", "importlib.metadata.version", "packaging.version.*"),
     *("logging.getLogger", "*.logging.get_logger", "warnings.warn"),
+    *(f"{OWN_LOGGER}.*", "logging.Formatter", "logging.NullHandler", "logging.StreamHandler"),
     *("torch.device", "torch.tensor", "torch.cuda.is_available", "numpy.array", "torchvision.transforms.*"),
     *("*.utils.*is_*_available", "transformers.is_*_available", "*.check_min_version", "*.require_version"),
     # Constant settings.
-    *("torch.set_float32_matmul_precision", "torch.backends.cuda.enable_*", "matplotlib.use", "cv2.setNumThreads"),
+    *("torch.set_float32_matmul_precision", "torch.backends.cuda.enable_*", "cv2.setNumThreads"),
+    *("torch.set_printoptions", "numpy.set_printoptions", "matplotlib.use", "matplotlib.rc"),
 )
 
 # No listed library reads or changes these as it loads.
 is_harmless_setting = one_of(
-    *("torch.backends.*", "torch._dynamo.config.*", "torch._inductor.config.*"),
+    *("torch.backends.*", "torch._dynamo.config.*", "torch._inductor.config.*", "pandas.options.display.*"),
     *("PIL.Image.MAX_IMAGE_PIXELS", "PIL.ImageFile.LOAD_TRUNCATED_IMAGES", "PIL.PngImagePlugin.MAX_TEXT_CHUNK"),
 )
 
@@ -40,8 +45,18 @@ READING_METHODS = {
 OWN_METHODS = {
     *("append", "extend", "insert", "add", "update", "setdefault", "pop", "setter", "register", "register_module"),
     *("add_argument", "add_argument_group", "add_mutually_exclusive_group", "set_defaults", "parse_args"),
-    *("debug", "info", "warning", "error"),
+    *("debug", "info", "warning", "error", "setFormatter"),
 }
+
+
+def is_own_logger(node: ast.expr, scope: Scope) -> bool:
+    """Whether it is a `getLogger` for a name of the program's. The root's handlers would get what an import logs."""
+    match node:
+        case ast.Call(function, [ast.Name("__name__")]):
+            return scope.resolve(function) == "logging.getLogger"
+        case ast.Call(function, [ast.Constant(str(name))]) if name not in ("", "root") and not is_shared(name):
+            return scope.resolve(function) == "logging.getLogger"
+    return False
 
 
 def is_quiet_filter(function: str, call: ast.Call) -> bool:

@@ -20,7 +20,8 @@ from .watch import on_reading_variables
 
 # What a constant may be made of, besides literals and other constants.
 _is_constant = one_of(
-    *("str", "int", "bool", "*Warning", "typing.TYPE_CHECKING", "sys.version_info", "sys.platform", "sys.path"),
+    *("str", "int", "bool", "min", "max", "*Warning", "typing.TYPE_CHECKING"),
+    *("sys.version_info", "sys.platform", "sys.path", "platform.system", "os.cpu_count"),
     *("os.environ", "os.environ.get", "os.getenv", "os.getcwd", "os.name", "os.sep", "os.pathsep", "pathlib.Path"),
     *(f"os.path.{name}" for name in ("join", "dirname", "basename", "abspath", "realpath", "normpath", "expanduser")),
 )

@@ -6,11 +6,11 @@ from .modules import package_of
 
 # The template may import these. tests/platforms/test_libraries.py compares each in a forked rank and in a fresh one.
 SHARED = (
-    *("torch", "torchvision", "torchdata", "functorch", "triton", "einops", "timm"),
+    *("torch", "torchvision", "torchaudio", "torchdata", "functorch", "triton", "einops", "timm", "fairscale"),
     *("numpy", "scipy", "pandas", "pyarrow", "sklearn", "sympy", "networkx", "h5py", "joblib"),
     *("transformers", "datasets", "evaluate", "accelerate", "peft", "trl", "diffusers"),
     *("huggingface_hub", "safetensors", "tokenizers", "sentencepiece", "tiktoken", "webdataset"),
-    *("PIL", "cv2", "matplotlib"),
+    *("PIL", "cv2", "pycocotools", "matplotlib", "seaborn"),
     *("wandb", "tensorboard", "tqdm", "rich", "termcolor"),
     *("hydra", "omegaconf", "yaml", "click", "typer", "tyro", "fire", "pydantic", "rootutils", "dotenv"),
     *("fsspec", "filelock", "requests", "psutil", "regex", "jinja2", "packaging", "typing_extensions"),
