@@ -13,6 +13,7 @@ import socket
 import subprocess
 import sys
 from collections import Counter
+from dataclasses import replace
 from glob import glob
 
 import pytest
@@ -20,6 +21,8 @@ from harness import BIN, HAS_GPU, HAS_REAL_GPU, PROGRAMS, ROOT, Job, platform, w
 
 ENTRY_POINTS = {"trampoline": "_hpc_trampoline.cli.main", "torchrun": "torch.distributed.run"}
 INHERITED = ("LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONPATH", "STAND_IN_GPUS")
+# The wrapper's warning of a shared GPU, and torch's where there is no name server.
+EXPECTED = re.compile(r"(.*more ranks than GPUs.*\n|.*hostname of the client socket).*\n")
 DESCRIBE = """
 import torch
 nccl = ".".join(map(str, torch.cuda.nccl.version()))
@@ -41,7 +44,8 @@ class GpuJob(Job):
             pytest.skip(why_no_cluster())
         if HAS_GPU and re.search(r"\bmpi\b(?!=)", script) and not importlib.util.find_spec("mpi4py"):
             pytest.skip("needs mpi4py")
-        return super().run(script, *args, **kwargs)
+        result = super().run(f"{script}\nexit $?", *args, **kwargs)  # so that a signal gives its status
+        return result if self.nodes else replace(result, err=EXPECTED.sub("", result.err))
 
 
 @pytest.fixture(scope="session")

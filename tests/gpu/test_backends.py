@@ -119,7 +119,7 @@ if __name__ == "__main__":
 def test_check(gpu):
     (report,) = gpu.run(f"{gpu.start(3, PMI)} check --json").quiet().rows
     assert report["ok"] and report["backend"] == "nccl"
-    assert [len(node["gpus"]) for node in report["nodes"]] == ([1] * 3 if gpu.nodes else [3])
+    assert [len(node["gpus"]) for node in report["nodes"]] == [1] * (gpu.nodes or 1)
 
 
 @pytest.mark.parametrize("flags", ["", "--z 0 --round-robin 2", "--compare nccl,mpi"])

@@ -94,6 +94,7 @@ metric.update([0.9, 0.1][RANK])
 show(mean=metric.compute().item())
 """,
     "a library asks": "import asks  # not dist.get_rank()\nshow(is_up=asks.is_up())",
+    "another object has a name of torch's": "import asks\nshow(seen=[torch.cuda.is_initialized(), asks.is_up()])",
     "a guard that reads WORLD": """
 if dist.group.WORLD is None:
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
@@ -127,6 +128,10 @@ def test_a_program_that_cannot_make_a_group_has_the_wrappers(job, start):
     result = run(job, start.replace("trampoline", "trampoline -v"), text).ok()
     assert result.column("seen") == [[True, True, 0], [True, True, 1]]
     assert result.said.count("gets the wrapper's process group") == 1 and "p.py:6" in result.said, result.err
+
+
+def test_a_question_under_another_name_is_a_use(job):
+    assert run(job, STARTS[0], "world = dist\nshow(on=world.is_initialized())").quiet().column("on") == [True, True]
 
 
 @FORMS

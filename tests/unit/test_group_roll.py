@@ -37,3 +37,17 @@ def test_the_store_stays_until_no_other_rank_needs_it():
     for order in permutations(messages):
         assert answers(order[:3], 4)[0] == [] and answers(order, 4)[0] == [m.StoreUnused()]
     assert answers([m.GroupDestroyed(1), m.Initialized(1), m.HostsStore()], 2)[0] == []
+
+
+def test_the_second_rank_that_steps_alone_stops_all():
+    alone = [m.GroupUse(rank, "steps alone") for rank in range(3)]
+    assert answers(alone[:1]) == ([], None) and answers(alone) == ([m.SeveralAlone()], None)
+
+
+def test_two_ranks_may_claim_one_place_only_in_turn_or_at_two_addresses():
+    first, second, elsewhere = (m.RankClaimed(rank, 0, "n01", port) for rank, port in ((0, 1), (1, 1), (1, 2)))
+    for order in permutations([first, second]):
+        rank, error = answers(order)[1]
+        assert rank == 1 and "ranks 0 and 1 both claim rank 0" in str(error)
+    assert answers([first, elsewhere])[1] is answers([first, m.GroupDestroyed(0), second])[1] is None
+    assert answers([first, first])[1] is None

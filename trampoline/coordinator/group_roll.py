@@ -63,7 +63,7 @@ class GroupRoll:
         key = (claim.claimed, claim.host, claim.port)
         other = self._claimants.get(key)
         self._claimed[claim.rank] = self._claimants[key] = claim
-        if other and self._claimed.get(other.rank) is other and not self._clash:
+        if other and other.rank != claim.rank and self._claimed.get(other.rank) is other and not self._clash:
             first, second = sorted((other.rank, claim.rank))
             cause = f"ranks {first} and {second} both claim rank {claim.claimed} in init_process_group (SLURM_PROCID)."
             fix = "this program needs one task for each rank: drop --nproc-per-node, and give srun --ntasks-per-node"

@@ -12,15 +12,15 @@ from ..source.modules import find_spec, package_of, place
 from ..source.own import OwnSource, imported_modules, loaded_files, module_of, stack
 
 _INIT = "init_process_group"
-_USES = {
-    *("is_initialized", "get_rank", "get_world_size", "get_backend", "WORLD", "new_group", "new_subgroups"),
+_WRAPPERS = {"DistributedDataParallel", "FullyShardedDataParallel", "fully_shard", "init_device_mesh", "DeviceMesh"}
+# Other libraries have these names too, so they count only as those of `torch.distributed`.
+_FUNCTIONS = {
+    *("is_initialized", "get_rank", "get_world_size", "get_backend", "group", "new_group", "new_subgroups"),
     *("all_reduce", "all_gather", "all_gather_into_tensor", "all_gather_object", "all_to_all", "all_to_all_single"),
-    *("reduce_scatter", "reduce_scatter_tensor", "broadcast_object_list", "gather_object", "scatter_object_list"),
-    *("monitored_barrier", "batch_isend_irecv", "destroy_process_group", "DistributedSampler"),
-    *("DistributedDataParallel", "FullyShardedDataParallel", "fully_shard", "init_device_mesh", "DeviceMesh"),
+    *("reduce", "reduce_scatter", "reduce_scatter_tensor", "broadcast", "broadcast_object_list", "barrier"),
+    *("gather", "gather_object", "scatter", "scatter_object_list", "monitored_barrier"),
+    *("send", "recv", "isend", "irecv", "batch_isend_irecv"),
 }
-# These are common words, and count only as attributes of `torch.distributed`.
-_COMMON_USES = {"barrier", "broadcast", "reduce", "gather", "scatter", "send", "recv", "isend", "irecv"}
 _NO_GROUP = {"ValueError", "Exception", "BaseException"}  # torch's error for the lack of one, and its bases
 
 
@@ -53,10 +53,12 @@ class Owner:
         imported = dict(self._source.with_imported(files))
         if reason := self._first_init(imported) or self._first_framework(imported):
             return Verdict(False, reason)
-        uses = (f"{place(path, line)} names {name}" for path in imported for line, name in self._uses_in(path))
-        use, modules = next(uses, ""), {module for modules in imported.values() for module in modules}
+        use = next(filter(None, map(self._first_use, imported)), "")
+        if not use and self.is_own(asker) and self._source.tree(asker.f_code.co_filename).body:
+            use = f"{self.own_line(asker)} asks about it"  # under a name of its own
         if not use:
             return Verdict(False, "its source uses none")
+        modules = {module for modules in imported.values() for module in modules}
         if reason := self._first_init(_files_of_other_libraries(sorted(modules))):
             return Verdict(False, reason)
         return Verdict(True, f"{use}, and nothing in its source can make one")
@@ -125,9 +127,11 @@ class Owner:
                             return f"{place(path, node.lineno)} imports {package}"
         return ""
 
-    def _uses_in(self, path: str) -> list[tuple[int, str]]:
-        names = _names(self._source.tree(path))
-        return sorted((line, name) for name, line in names if name in _USES or name.startswith("distributed."))
+    def _first_use(self, path: str) -> str:
+        tree = self._source.tree(path)
+        uses = [*_distributed_functions(tree), *(one for one in _names(tree) if one[0] in _WRAPPERS)]
+        name, line = min(uses, key=lambda use: use[1], default=("", 0))
+        return f"{place(path, line)} names {name}" if uses else ""
 
 
 def _is_torchs(frame: FrameType) -> bool:
@@ -136,23 +140,25 @@ def _is_torchs(frame: FrameType) -> bool:
 
 
 def _names(tree: ast.AST) -> Iterator[tuple[str, int]]:
-    """Each name in the code, with its line. One of `_COMMON_USES` that counts is given as "distributed.barrier"."""
+    """Each name in the code, with its line."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Name(name) | ast.Attribute(_, name) | ast.alias(name) | ast.keyword(str(name)):
+                yield name, node.lineno
+
+
+def _distributed_functions(tree: ast.AST) -> Iterator[tuple[str, int]]:
+    """The same for those of `_FUNCTIONS` that the code takes from `torch.distributed`."""
     aliases = {"distributed"}
     for node in ast.walk(tree):
         match node:
-            case ast.alias(name, alias):
-                if alias and name in ("distributed", "torch.distributed"):
-                    aliases.add(alias)
-                yield name, node.lineno
+            case ast.alias("distributed" | "torch.distributed", str(alias)):
+                aliases.add(alias)
             case ast.ImportFrom("torch.distributed", imported):
-                yield from ((f"distributed.{one.name}", node.lineno) for one in imported if one.name in _COMMON_USES)
-            case ast.Attribute(ast.Name(owner) | ast.Attribute(_, owner), name) if name in _COMMON_USES:
-                if owner in aliases:
-                    yield f"distributed.{name}", node.lineno
-            case ast.Attribute(ast.Name("cuda") | ast.Attribute(_, "cuda"), "is_initialized"):
-                pass
-            case ast.Name(name) | ast.Attribute(_, name) | ast.keyword(str(name)):
-                yield name, node.lineno
+                yield from ((one.name, one.lineno) for one in imported if one.name in _FUNCTIONS)
+            case ast.Attribute(ast.Name(owner) | ast.Attribute(_, owner), name) if owner in aliases:
+                if name in _FUNCTIONS:
+                    yield name, node.lineno
 
 
 def _files_of_other_libraries(modules: list[str]) -> list[str]:

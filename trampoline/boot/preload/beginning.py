@@ -39,6 +39,8 @@ class Beginning:
         program = self._program
         try:
             if program.kind == "module":
+                if parent := program.target.rpartition(".")[0]:  # it may be a listed library's
+                    self._load(parent, [], True)
                 spec = find_spec(program.target)
                 is_package = spec and spec.submodule_search_locations is not None
                 self._module(f"{program.target}.__main__" if is_package else program.target, True, "__main__")
