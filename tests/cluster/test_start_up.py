@@ -29,14 +29,14 @@ def test_a_program_sees_what_it_sees_under_torchrun(cluster):
 
 
 @pytest.mark.sample(1)
-def test_a_stored_answer(launch):
+def test_a_stored_answer_and_an_init_that_is_not_reached(launch):
     result = launch(f"""import sys
 {TORCH}on = dist.is_initialized()
 if sys.argv[1:]:
     dist.init_process_group()
 show(place=[dist.get_rank(), dist.get_world_size()] if on else [0, 1])
 """)
-    assert result.quiet().column("place") == [[0, 2], [1, 2]]
+    assert result.ok().column("place") == [[0, 1]] * 2 and result.said.count("the ranks have worked alone") == 1
 
 
 @pytest.mark.sample(1)

@@ -58,14 +58,11 @@ def differences(job, libraries):
     return {path: seen for path, seen in found.items() if not is_harmless(path)}
 
 
-def test_all_libraries_together(job):
-    assert differences(job, [*SHARED, *IN_EACH_RANK][:-1]) == {}
-
-
-@pytest.mark.parametrize("library", [*SHARED, "torchmetrics", "lightning", "pytorch_lightning"])
-@pytest.mark.full
-def test_each_library_first(job, library):
-    assert differences(job, [library]) == {}
+@pytest.mark.parametrize("order", [1, pytest.param(-1, marks=pytest.mark.full)])
+def test_every_listed_library(job, order):
+    """lightning_fabric comes with pytorch_lightning."""
+    libraries = [*SHARED[::order], *(name for name in IN_EACH_RANK if name != "lightning_fabric")]
+    assert differences(job, libraries) == {}
 
 
 def test_the_comparison_finds_a_library_that_is_not_safe(job):

@@ -91,7 +91,7 @@ class Owner:
 
     def is_default_argument(self, reader: FrameType) -> bool:
         """Whether the frame is in the middle of a `def`, before its body."""
-        nodes = ast.walk(self._source.tree(reader.f_code.co_filename))
+        nodes = () if _is_torchs(reader) else ast.walk(self._source.tree(reader.f_code.co_filename))
         signatures = (node for node in nodes if isinstance(node, ast.arguments))
         defaults = (one for node in signatures for one in (*node.defaults, *node.kw_defaults) if one)
         return any(_spans([one], reader.f_lineno) and "WORLD" in dict(_names(one)) for one in defaults)
