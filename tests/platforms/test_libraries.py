@@ -32,7 +32,6 @@ HARMLESS = (
     *("*.SESSION_ID", "*_KEY", "sympy.*_base_dummy_index"),  # random, and of use within one process only
     *("*.HfFileSystem._latest", "filelock.*", "joblib._multiprocessing_helpers.*"),  # they look out for a fork
     *("torch.cuda._queued_calls.*", "numpy.f2py.*"),  # the stack and the time of the import
-    *("*.banned_attrs.*", "scipy.sparse._data.name"),  # in the order of a set
 )
 
 

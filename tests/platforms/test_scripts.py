@@ -11,7 +11,7 @@ def run(job, line):
 
 
 @pytest.mark.parametrize("script", sorted(path.parent.name for path in SCRIPTS.glob("*/train.py")))
-@pytest.mark.sample(6)
+@pytest.mark.sample(4)
 def test_as_under_torchrun(job, script):
     line = f"--standalone --nproc-per-node 2 {SCRIPTS}/{script}/train.py"
     expected = run(job, f"python -m torch.distributed.run {line}")

@@ -26,6 +26,8 @@ def note(path, value, depth):
     elif kind in (int, float):
         if kind is float or value < 1 << 200:
             state[path] = "a number" if is_address_or_time(value) else repr(value)
+    elif kind in (list, tuple) and all(type(part) is str for part in value):  # it may be in the order of a set
+        note(path, " ".join(sorted(value)), depth)
     elif kind is random.Random:
         state[path] = hash(value.getstate()[1])
     elif kind.__name__ == "RandomState" or kind.__module__ == "numpy.random._generator":
@@ -62,7 +64,8 @@ for name, module in sorted(sys.modules.items()):
         "mpi4py",
     }:
         for key, value in parts_of(module):
-            note(f"{name}.{key}", value, 0)
+            if not (key.islower() and type(value) is str and value.isidentifier()):  # left by a loop over a set
+                note(f"{name}.{key}", value, 0)
 torch = sys.modules["torch"]
 state["settings"] = [
     torch.backends.cudnn.benchmark,
